@@ -1,0 +1,112 @@
+"""The two passes joined to autograd and to torch.compile."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import _dropout
+from .._problem import Band, Options, Result
+from .backward import allocate_gradients, backward
+from .forward import allocate_outputs, forward, log_sum_exp, signed_weights
+from .slab import Inputs
+
+_TENSOR_COUNT = Inputs._fields.index("offset")
+_INPUTS_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? slopes, Tensor? mask, Tensor? query_codes, "
+    "Tensor? key_codes, SymInt offset, SymInt left, SymInt right, float scale, float softcap, float dropout_p"
+)
+
+
+def tiled_attention(
+    q: Tensor, k: Tensor, v: Tensor, band: Band, mask: Tensor | None, options: Options
+) -> Result:
+    query_codes = key_codes = None
+    if options.dropout_p > 0:
+        query_codes, key_codes = _dropout.draw_codes(q, k.shape[1], options.dropout_p)
+    inputs = Inputs(
+        q, k, v, options.sinks, options.slopes, mask, query_codes, key_codes, band.offset, band.left,
+        band.right, options.scale, options.softcap, options.dropout_p,
+    )  # fmt: skip
+    run = torch.ops.hf_anydevice.tiled_forward if torch.compiler.is_compiling() else _TiledAttention.apply
+    out, shift, total = run(*inputs)
+    if not options.wants_lse:
+        return Result(out)
+    with torch.no_grad():
+        weights = None
+        if options.wants_weights:
+            weights = torch.ops.hf_anydevice.tiled_weights(shift, total, *inputs)
+        return Result(out, log_sum_exp(shift, total), weights)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:_TENSOR_COUNT])
+    ctx.numbers = inputs[_TENSOR_COUNT:]
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _gradients(ctx: Any, grad_out: Tensor, run: Any) -> tuple[Tensor | None, ...]:
+    *grad_qkv, grad_sinks = run(grad_out, *ctx.saved_tensors, *ctx.numbers)
+    gradients = (*grad_qkv, grad_sinks if ctx.needs_input_grad[3] else None)
+    return (*gradients, *[None] * (len(Inputs._fields) - len(gradients)))
+
+
+def _forward(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return forward(Inputs(*inputs))
+
+
+def _backward(
+    grad_out: Tensor, out: Tensor, shift: Tensor, total: Tensor, *inputs: Any
+) -> tuple[Tensor, ...]:
+    return backward(Inputs(*inputs), grad_out, out, shift, total)
+
+
+class _TiledAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx, grad_out, _backward)
+
+
+def _define_operator(name: str, schema: str, kernel: Any, shapes: Any) -> None:
+    qualified = f"hf_anydevice::{name}"
+    torch.library.define(qualified, schema)
+    torch.library.impl(qualified, "default", kernel)
+    torch.library.register_fake(qualified, shapes)
+
+
+# The compiler sees each pass as one operator. Traced, the loops would unroll into a graph that grows
+# with the square of the length.
+_define_operator(
+    "tiled_forward",
+    f"({_INPUTS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    lambda *inputs: allocate_outputs(Inputs(*inputs)),
+)
+_define_operator(
+    "tiled_backward",
+    f"(Tensor grad_out, Tensor out, Tensor shift, Tensor total, {_INPUTS_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    lambda grad_out, out, shift, total, *inputs: allocate_gradients(Inputs(*inputs), shift),
+)
+_define_operator(
+    "tiled_weights",
+    f"(Tensor shift, Tensor total, {_INPUTS_SCHEMA}) -> Tensor",
+    lambda shift, total, *inputs: signed_weights(Inputs(*inputs), shift, total),
+    lambda shift, total, q, k, *_: q.new_empty((*q.shape[:3], k.shape[1])).transpose(1, 2),
+)
+torch.library.register_autograd(
+    "hf_anydevice::tiled_forward",
+    lambda ctx, grad_out, *_: _gradients(ctx, grad_out, torch.ops.hf_anydevice.tiled_backward),
+    setup_context=_save,
+)
