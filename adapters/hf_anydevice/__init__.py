@@ -1,0 +1,58 @@
+"""Makes transformers and accelerate right on Apple, AMD, Cambricon, OpenCL and Vulkan devices.
+
+Installing is enough. This module is loaded whenever Python starts, so it imports nothing until it is called.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    import torch
+
+    from .patching import FixStatus
+
+__version__ = "0.1.0"
+__all__ = ["activate", "attention", "deactivate", "device", "register_attention", "status"]
+
+
+def activate() -> None:
+    """Apply the fixes that this machine needs: now, or when their library is imported."""
+    from . import _activation
+
+    _activation.activate()
+
+
+def deactivate() -> None:
+    """Put back everything that the fixes replaced, and apply no more of them."""
+    from . import _activation
+
+    _activation.deactivate()
+
+
+def status() -> "list[FixStatus]":
+    """Each fix's `name`, its `state` (applied, not needed, waiting, skipped or failed) and the `reason`."""
+    from . import _activation
+
+    return _activation.status()
+
+
+def device() -> "torch.device":
+    """This machine's best device."""
+    from . import backends
+
+    return backends.best_device()
+
+
+def register_attention() -> None:
+    """Add `attn_implementation="anydevice"` to transformers, on any machine."""
+    from .fixes.transformers.attention import register
+
+    register()
+
+
+def __getattr__(name: str) -> "ModuleType":
+    if name == "attention":
+        import importlib
+
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

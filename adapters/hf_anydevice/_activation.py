@@ -1,0 +1,92 @@
+"""Decides when fixes are applied: as their modules arrive, or by hand."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import TYPE_CHECKING
+
+from . import _boot, _variables
+from ._messages import UsageError, warn_once
+
+if TYPE_CHECKING:
+    from .backends import Backend
+    from .patching import FixStatus, Registry
+
+_lock = threading.RLock()
+_is_wanted = True
+# The backend that the registry is working for. None on a machine that needs no fix.
+_served: Backend | None = None
+
+
+def on_import(module: str) -> None:
+    """Called once torch is there, after each module that `_boot` watches."""
+    with _lock:
+        if not _start_serving() and _served is not None:
+            _registry().apply_for(module)
+
+
+def activate() -> None:
+    global _is_wanted
+    _boot.start()
+    with _lock:
+        _is_wanted = True
+        if _boot.is_imported("torch"):
+            _start_serving()
+
+
+def deactivate() -> None:
+    global _is_wanted, _served
+    with _lock:
+        _is_wanted = False
+        if _served is not None:
+            _served = None
+            _registry().stop()
+
+
+def status() -> list[FixStatus]:
+    from .patching import State
+
+    with _lock:
+        if not _variables.fixes_are_on():
+            idle = State.SKIPPED, "HF_ANYDEVICE turns every fix off"
+        elif not _is_wanted:
+            idle = State.SKIPPED, "deactivate() was called"
+        elif not _boot.is_imported("torch"):
+            idle = State.WAITING, "torch is not imported yet"
+        else:
+            activate()
+            idle = State.NOT_NEEDED, "this machine has no device that hf-anydevice serves"
+        return _registry().status(idle, _skipped())
+
+
+def _start_serving() -> bool:
+    """Apply what is due if a device has just appeared: a plug-in can be imported at any time."""
+    global _served
+    from . import backends
+
+    backend = backends.current()  # also with the fixes off: HF_ANYDEVICE_DEVICE imports its plug-in
+    if backend is None or backend is _served or not (_is_wanted and _variables.fixes_are_on()):
+        return False
+    _served = backend
+    _registry().start(backend, _skipped())
+    return True
+
+
+def _skipped() -> set[str]:
+    names = _registry().names
+    try:
+        _variables.check_skipped_fixes(names)
+    except UsageError as error:
+        warn_once(str(error))
+    return _variables.skipped_fixes().intersection(names)
+
+
+@functools.cache
+def _registry() -> Registry:
+    from .fixes import catalogue
+    from .patching import Registry
+
+    fixes = catalogue()
+    _boot.watched.update(module for fix in fixes for module in fix.waits_for)
+    return Registry(fixes, _boot.is_imported)

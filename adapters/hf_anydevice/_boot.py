@@ -1,0 +1,106 @@
+"""Runs whenever Python starts: watches imports, and loads nothing else until torch arrives."""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.abc import Loader
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+_LIBRARIES = ("accelerate", "transformers")
+# torch itself, and by custom its device plug-ins.
+_TORCH_AND_PLUGINS = ("torch", "pytorch")
+
+# Further modules to report, beside those above.
+watched: set[str] = set()
+# Watched modules whose code is still running, and so not yet fit to be patched.
+loading: set[str] = set()
+
+
+def start() -> None:
+    if _Watcher in sys.meta_path:
+        return
+    sys.meta_path.insert(0, _Watcher)
+    if profile := _simulated_profile():
+        import anydevice_simulator
+
+        try:  # noqa: SIM105
+            anydevice_simulator.prepare(profile)
+        except anydevice_simulator.SimulatorError:
+            pass  # told at `import torch`: a program without torch must not be disturbed
+
+
+def is_imported(name: str) -> bool:
+    return sys.modules.get(name) is not None and name not in loading
+
+
+class _Watcher:
+    """A finder that finds nothing itself: it wraps the loader that the other finders choose."""
+
+    _searching: set[str] = set()  # noqa: RUF012
+
+    @classmethod
+    def find_spec(
+        cls, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        package, dot, _ = name.partition(".")
+        is_watched = package in _LIBRARIES or name in watched or (not dot and name.startswith(_TORCH_AND_PLUGINS))
+        # Other import hooks delegate as this one does, and would come back here for ever.
+        if not is_watched or name in cls._searching:
+            return None
+        cls._searching.add(name)
+        try:
+            for finder in sys.meta_path:
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                    if hasattr(spec.loader, "exec_module"):
+                        spec.loader = _ReportingLoader(spec)  # type: ignore[assignment]
+                    return spec
+        finally:
+            cls._searching.discard(name)
+        return None
+
+
+class _ReportingLoader:
+    def __init__(self, spec: "ModuleSpec") -> None:
+        self._spec = spec
+        self._loader: Loader = spec.loader  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        name = self._spec.name
+        self._spec.loader = module.__loader__ = self._loader
+        loading.add(name)
+        try:
+            self._loader.exec_module(module)
+            if name == "torch":
+                _start_simulator()
+        finally:
+            loading.discard(name)
+        if is_imported("torch"):
+            from . import _activation
+
+            _activation.on_import(name)
+
+
+def _simulated_profile() -> str:
+    return os.environ.get("HF_ANYDEVICE_SIMULATE", "").strip()
+
+
+def _start_simulator() -> None:
+    if not (profile := _simulated_profile()):
+        return
+    import anydevice_simulator
+
+    try:
+        anydevice_simulator.prepare(profile)
+        anydevice_simulator.install(profile)
+    except anydevice_simulator.SimulatorError as error:
+        # Going on would run on the CPU and pass for a run on the device.
+        print(f"hf-anydevice: {error}", file=sys.stderr)
+        raise SystemExit(2) from None

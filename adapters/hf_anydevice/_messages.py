@@ -1,0 +1,23 @@
+"""How the package speaks to the user."""
+
+from __future__ import annotations
+
+import logging
+
+# Not `warnings`: under `-W error` a notice would stop the import or the step that it is about.
+_logger = logging.getLogger("hf_anydevice")
+_said: set[str] = set()
+
+
+class UsageError(ValueError):
+    """A wrong name or value. Its text says what would be right, and is shown without a traceback."""
+
+
+def warn(message: str) -> None:
+    _logger.warning("hf-anydevice: %s", message)
+
+
+def warn_once(message: str) -> None:
+    if message not in _said:
+        _said.add(message)
+        warn(message)

@@ -1,0 +1,47 @@
+"""Reads the environment variables. Letter case and spaces do not matter."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+
+from ._messages import UsageError, warn_once
+
+_ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off")
+
+
+def fixes_are_on() -> bool:
+    return _switch("HF_ANYDEVICE", default=True)
+
+
+def redirect_is_on() -> bool:
+    return _switch("HF_ANYDEVICE_REDIRECT", default=False)
+
+
+def chosen_device() -> str:
+    return _read("HF_ANYDEVICE_DEVICE")
+
+
+def skipped_fixes() -> set[str]:
+    return set(_read("HF_ANYDEVICE_SKIP").replace("_", "-").replace(",", " ").split())
+
+
+def check_skipped_fixes(known: Collection[str]) -> None:
+    if unknown := sorted(skipped_fixes().difference(known)):
+        raise UsageError(
+            f"HF_ANYDEVICE_SKIP names no such fix: {', '.join(unknown)}. The fixes are: {', '.join(sorted(known))}."
+        )
+
+
+def _read(variable: str) -> str:
+    return os.environ.get(variable, "").strip().lower()
+
+
+def _switch(variable: str, default: bool) -> bool:
+    value = _read(variable)
+    if value in _ON + _OFF:
+        return value in _ON
+    if value:
+        warn_once(f"{variable} takes 1 or 0, not {value!r}. Going on with {int(default)}.")
+    return default

@@ -1,0 +1,118 @@
+"""What a device can do, and how to ask it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+
+class Memory(NamedTuple):
+    """Bytes on one card. What torch has cached but does not use counts as free."""
+
+    free: int
+    total: int
+
+
+class Backend:
+    """The defaults suit a runtime modelled on `torch.cuda`; a subclass states where its own differs.
+
+    Attributes and `is_present` start no driver, so a fix may use them during an import. The other methods may
+    start it, and belong inside the wrappers.
+    """
+
+    name: str
+    device_type: str
+    # torch.distributed's backend for tensors on the device, if it has one.
+    distributed_backend: str | None = None
+    # While this variable is 1, the runtime's `is_available` leaves forked children usable.
+    fork_safe_variable: str | None = None
+    # Lower case. Only for errors that are not a `torch.OutOfMemoryError`.
+    out_of_memory_texts: tuple[str, ...] = ()
+    computes_float64 = True
+    pins_memory = True
+    # Whether a non-blocking copy keeps its source alive until it has been read.
+    copies_safely_without_blocking = True
+    # Whether an operator without a kernel raises, where other runtimes run it on the CPU by themselves.
+    raises_on_missing_operators = False
+    pools_to_any_size = True
+    # Whether the device is NVIDIA's in name only, so that NVIDIA's libraries and switches do not reach it.
+    poses_as_cuda = False
+
+    def is_present(self) -> bool:
+        raise NotImplementedError
+
+    def load(self) -> None:
+        """Import the runtime, because the user named it. Raise `UsageError`, saying what to install, if not."""
+
+    @property
+    def module(self) -> Any:
+        return getattr(torch, self.device_type)
+
+    def is_available(self) -> bool:
+        return self.module.is_available()
+
+    def owns(self, device: torch.device | str | int | None) -> bool:
+        """Reads a `device_map` entry too: a number is a card, and `"disk"` is no device."""
+        return isinstance(device, int) or str(device).partition(":")[0] == self.device_type
+
+    def card_count(self) -> int:
+        return self.module.device_count()
+
+    def rng_states(self) -> list[Tensor] | None:
+        """One for each card, or None where a generator's state cannot be read."""
+        return self.module.get_rng_state_all()
+
+    def set_rng_state(self, state: Tensor, card: int) -> None:
+        self.module.set_rng_state(state, card)
+
+    def why_no_autocast(self, dtype: torch.dtype) -> str | None:
+        """None if mixed precision in this dtype really runs, with a loss scaler for float16."""
+        return None
+
+    def has_tf32(self) -> bool:
+        return False
+
+    def allow_tf32(self, allowed: bool) -> None:
+        """Set the device's own switches."""
+
+    def memory(self, device: torch.device | int | None = None) -> Memory | None:
+        free, total = self.module.mem_get_info(device)
+        return Memory(free + self.module.memory_reserved(device) - self.module.memory_allocated(device), total)
+
+    def total_memory(self, device: torch.device) -> int | None:
+        return self.module.get_device_properties(device).total_memory
+
+    def allocated_memory(self) -> int | None:
+        return self.module.memory_allocated()
+
+    def peak_memory(self) -> int | None:
+        """None where the runtime keeps no peak."""
+        return self.module.max_memory_allocated()
+
+    def reset_peak_memory(self) -> None:
+        self.module.reset_peak_memory_stats()
+
+    def empty_cache(self) -> None:
+        self.module.empty_cache()
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        if isinstance(error, torch.cuda.OutOfMemoryError):  # every device's class, under its oldest name
+            return True
+        return isinstance(error, RuntimeError) and any(t in str(error).lower() for t in self.out_of_memory_texts)
+
+    def fuses_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        dropout_p: float,
+        is_causal: bool,
+        enable_gqa: bool,
+    ) -> bool:
+        """Whether torch's attention would serve this call without building the score matrix."""
+        choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, enable_gqa=enable_gqa)
+        return choice not in (int(SDPBackend.MATH), int(SDPBackend.ERROR))

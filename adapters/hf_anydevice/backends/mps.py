@@ -1,0 +1,84 @@
+"""Apple GPUs, through Metal Performance Shaders."""
+
+from __future__ import annotations
+
+import psutil
+import torch
+from torch import Tensor
+
+from .base import Backend, Memory
+
+_FUSED_HEAD_SIZES = (32, 64, 72, 80, 96, 128, 256)
+_FIRST_TORCH_WITH = {torch.float16: "2.8", torch.bfloat16: "2.6"}  # float16 waited for its loss scaler
+
+
+class Mps(Backend):
+    name = device_type = "mps"
+    out_of_memory_texts = ("mps backend out of memory", "invalid buffer size")
+    computes_float64 = False
+    pins_memory = False
+    copies_safely_without_blocking = False  # pytorch/pytorch#189690
+    raises_on_missing_operators = True
+    pools_to_any_size = False
+
+    def is_present(self) -> bool:
+        return torch.backends.mps.is_built()
+
+    def is_available(self) -> bool:
+        return torch.backends.mps.is_available()
+
+    def card_count(self) -> int:
+        return int(self.is_available())
+
+    def rng_states(self) -> list[Tensor]:
+        return [torch.mps.get_rng_state()]
+
+    def set_rng_state(self, state: Tensor, card: int) -> None:
+        torch.mps.set_rng_state(state)
+
+    def why_no_autocast(self, dtype: torch.dtype) -> str | None:
+        if torch.__version__ < (release := _FIRST_TORCH_WITH[dtype]):
+            return f"it needs torch {release} or later on a Mac, and this is {torch.__version__}"
+        if dtype == torch.bfloat16 and not torch.backends.mps.is_macos_or_newer(14, 0):
+            return "it needs macOS 14 or later"
+        return None
+
+    def memory(self, device: torch.device | int | None = None) -> Memory | None:
+        if (total := self.total_memory(torch.device("mps"))) is None:
+            return None
+        # The GPU shares the machine's memory, so other programs can leave less than Metal recommends.
+        used = torch.mps.current_allocated_memory()
+        cached = torch.mps.driver_allocated_memory() - used
+        return Memory(max(0, min(total - used, psutil.virtual_memory().available + cached)), total)
+
+    def total_memory(self, device: torch.device) -> int | None:
+        return torch.mps.recommended_max_memory() if hasattr(torch.mps, "recommended_max_memory") else None
+
+    def allocated_memory(self) -> int:
+        return torch.mps.current_allocated_memory()
+
+    def peak_memory(self) -> int | None:
+        return torch.accelerator.max_memory_allocated() if _keeps_peak() else None
+
+    def reset_peak_memory(self) -> None:
+        if _keeps_peak():
+            torch.accelerator.reset_peak_memory_stats()
+
+    def fuses_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        dropout_p: float,
+        is_causal: bool,
+        enable_gqa: bool,
+    ) -> bool:
+        needs_grad = torch.is_grad_enabled() and any(part.requires_grad for part in (query, key, value))
+        has_kernel = query.shape[-1] in _FUSED_HEAD_SIZES and value.shape[-1] == query.shape[-1]
+        return has_kernel and not needs_grad and dropout_p == 0
+
+
+def _keeps_peak() -> bool:
+    # Not probed: on earlier releases the question itself trips an internal assertion.
+    return torch.__version__ >= "2.13"

@@ -1,0 +1,25 @@
+"""AMD GPUs, which torch presents as `cuda`."""
+
+from __future__ import annotations
+
+import torch
+
+from .base import Backend
+
+
+class Rocm(Backend):
+    name = "rocm"
+    device_type = "cuda"
+    distributed_backend = "nccl"
+    fork_safe_variable = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    out_of_memory_texts = ("hip out of memory", "hip error: out of memory", "cuda error: out of memory")
+    poses_as_cuda = True
+
+    def is_present(self) -> bool:
+        return torch.version.hip is not None
+
+    def has_tf32(self) -> bool:
+        return torch.cuda.get_device_properties(0).gcnArchName.startswith(("gfx94", "gfx95"))
+
+    def allow_tf32(self, allowed: bool) -> None:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
