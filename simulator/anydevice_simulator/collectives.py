@@ -1,0 +1,41 @@
+"""Collectives on simulated tensors. gloo moves the bytes, under the name of the vendor's library.
+
+A group serves only the devices that its backend serves on hardware, so a wrong choice fails here too.
+"""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from . import native
+
+
+def _route(error: str = "") -> None:
+    for name in native.with_kernel_for("CPU", "c10d"):
+        native.ops.route_to_host([f"c10d::{name}"], error.format(f"c10d::{name}"), True)
+
+
+def install_nccl() -> None:
+    class ProcessGroupNCCL(dist.ProcessGroupGloo):
+        Options = types.SimpleNamespace
+
+        def __init__(self, store: dist.Store, rank: int, size: int, options: Any) -> None:
+            super().__init__(store, rank, size, options._timeout)
+
+    _route()
+    native.assign(distributed_c10d, ProcessGroupNCCL=ProcessGroupNCCL, _NCCL_AVAILABLE=True)
+
+
+def install_cncl() -> None:
+    _route()
+    dist.Backend.register_backend("cncl", dist.ProcessGroupGloo, devices=["mlu"])
+    dist.Backend.backend_capability["gloo"].append("mlu")
+
+
+def refuse(error: str) -> None:
+    """`error` has a `{}` for the operator's name."""
+    _route(error)

@@ -1,0 +1,114 @@
+// What Python may ask of the device: torch.ops.anydevice_simulator.*
+#include <pthread.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
+#include <torch/library.h>
+
+#include "hooks.h"
+#include "kernels.h"
+
+namespace simulator {
+namespace {
+
+// The dispatcher warns when a kernel takes another's place, which is the point here.
+struct Unwarned final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+  c10::WarningUtils::WarningHandlerGuard installed{this};
+};
+
+void register_kernel(const std::string& op, torch::CppFunction kernel) {
+  static auto& libraries = *new std::map<std::string, torch::Library>;
+  const std::string space = op.substr(0, op.find("::"));
+  auto& library = libraries.try_emplace(space, torch::Library::IMPL, space, machine.key, __FILE__, __LINE__).first->second;
+  Unwarned unwarned;
+  library.impl(op.c_str(), std::move(kernel));
+}
+
+void route_to_host(const std::vector<std::string>& ops, std::string complaint, bool fatal) {
+  for (const std::string& op : ops) {
+    const size_t dot = std::min(op.find('.'), op.size());
+    const std::string name = op.substr(0, dot), overload = op.substr(std::min(dot + 1, op.size()));
+    const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+    register_kernel(op, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<HostKernel>(handle.schema(), complaint, fatal)));
+  }
+}
+
+void route_unmirrored(const std::vector<std::string>& ops) {
+  for (const std::string& op : ops) register_kernel(op, torch::CppFunction::makeFromBoxedFunction<run_unmirrored>());
+}
+
+void watch_forks() {
+  // The lock is held across the fork, or the child could inherit it from a thread that is gone.
+  pthread_atfork([] { memory_mutex.lock(); }, [] { memory_mutex.unlock(); }, [] {
+    memory_mutex.unlock();
+    machine.forked_after_start = machine.started.load();
+  });
+}
+
+void create(std::string type, std::string vendor, int64_t cards, int64_t capacity, std::string fork_error) {
+  TORCH_CHECK(machine.type == c10::kCPU, "A process can have only one simulated device");
+  TORCH_CHECK(cards <= kMaxCards, "At most ", kMaxCards, " cards can be simulated");
+  machine.type = c10::Device(type).type();
+  machine.key = c10::computeDispatchKey(at::kFloat, at::kStrided, c10::Device(machine.type));
+  machine.vendor = std::move(vendor);
+  machine.cards = cards;
+  machine.fork_error = std::move(fork_error);
+  for (int index = 0; index < cards; ++index) {
+    ledgers[index].capacity = capacity;
+    default_generators.push_back(at::make_generator<CardGenerator>(index));
+  }
+  watch_forks();
+  register_hooks();
+  c10::SetAllocator(machine.type, &card_allocator, UINT8_MAX);
+  at::setHostAllocator(machine.type, &pinned_allocator, UINT8_MAX);
+  // DistributedDataParallel times its buckets with a timer for the device.
+  if (!c10d::TimerRegistry()->Has(machine.type))
+    c10d::TimerRegistry()->Register(machine.type, [](c10::Device) {
+      return c10d::TimerRegistry()->Create(c10::kCPU, c10::Device(c10::kCPU));
+    });
+  register_kernel("aten::empty.memory_format", torch::CppFunction(TORCH_FN(empty)));
+  register_kernel("aten::empty_strided", torch::CppFunction(TORCH_FN(empty_strided)));
+  register_kernel("aten::copy_", torch::CppFunction(TORCH_FN(copy_)));
+  register_kernel("aten::set_", torch::CppFunction(TORCH_FN(set_to_nothing)));
+}
+
+}  // namespace
+
+TORCH_LIBRARY(anydevice_simulator, m) {
+  m.def("create", create);
+  m.def("route_to_host", route_to_host);
+  m.def("route_unmirrored", route_unmirrored);
+
+  m.def("break_runtime", [](std::string error) { machine.runtime_error = error; });
+  m.def("break_kernels", [](std::string error) { machine.kernel_error = error; });
+  m.def("refuse_allocating", [](at::ScalarType dtype, std::string error) { machine.unallocatable[dtype] = error; });
+  m.def("refuse_computing", [](at::ScalarType dtype, std::string error) { machine.uncomputable[dtype] = error; });
+  m.def("compute_float64_in_float32", [](std::string warning) { machine.float64_is_float32_warning = warning; });
+  m.def("read_copy_sources_late", [] { machine.copies_read_source_late = true; });
+  m.def("limit_buffers", [](int64_t bytes) { ledgers->largest_buffer = bytes; });
+
+  m.def("start_driver", [] { machine.started = true; });
+  m.def("use", [] { machine.use(); });
+  m.def("forked_after_start", [] { return machine.forked_after_start.load(); });
+  m.def("synchronize", synchronize);
+  m.def("launches", [] { return machine.launches.load(); });
+  m.def("syncs", [] { return machine.syncs.load(); });
+
+  m.def("default_generator", [](int64_t index) { return default_generators.at(index); });
+  m.def("draw_seed", [](int64_t index) {
+    return static_cast<int64_t>(default_generators.at(index).get<CardGenerator>()->advance() >> 1);
+  });
+  m.def("memory_fraction", [](int64_t index) { return with_ledger(index, [](Ledger& l) { return l.fraction; }); });
+  m.def("set_memory_fraction", [](double fraction, int64_t index) {
+    with_ledger(index, [&](Ledger& l) { l.fraction = fraction; });
+  });
+  m.def("resize_storage", [](const Tensor& over, int64_t bytes) { resize_storage(over.storage(), bytes); });
+
+  // For kernels written in Python. Neither copies.
+  m.def("on_host", [](const Tensor& tensor) { return Mirror().on_host(tensor); });
+  m.def("on_card", [](const Tensor& tensor, int64_t index) {
+    launch();
+    return Mirror().on_card(tensor, card_or_current(index));
+  });
+}
+
+}  // namespace simulator

@@ -1,0 +1,56 @@
+// The one simulated runtime of this process: what it is, and whether it may be used.
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/DispatchKey.h>
+#include <c10/core/ScalarType.h>
+
+#include <atomic>
+#include <map>
+#include <string>
+
+namespace simulator {
+
+constexpr int kMaxCards = 16;
+
+struct Machine {
+  c10::DeviceType type = c10::DeviceType::CPU;
+  c10::DispatchKey key = c10::DispatchKey::CPU;
+  std::string vendor;  // the word that starts its error messages
+  int cards = 0;
+
+  // The profile's faults. An empty message means that the fault is absent.
+  std::string fork_error, runtime_error, kernel_error, float64_is_float32_warning;
+  std::map<c10::ScalarType, std::string> unallocatable, uncomputable;
+  bool copies_read_source_late = false;
+
+  std::atomic<bool> started{false}, forked_after_start{false};
+  std::atomic<int64_t> launches{0}, syncs{0};
+
+  bool is_mps() const { return type == c10::DeviceType::MPS; }
+
+  void use() {
+    TORCH_CHECK(!forked_after_start, fork_error);
+    TORCH_CHECK(runtime_error.empty(), runtime_error);
+    started = true;
+  }
+};
+
+// Globals are never destroyed: tensors are still freed while static destructors run.
+inline Machine& machine = *new Machine;
+inline thread_local c10::DeviceIndex current_card = 0;
+
+inline c10::DeviceIndex card_or_current(int64_t index) {
+  if (index < 0) return current_card;
+  TORCH_CHECK(index < machine.cards, machine.vendor, " error: invalid device ordinal");
+  return static_cast<c10::DeviceIndex>(index);
+}
+
+inline c10::Device card(int64_t index = -1) { return {machine.type, card_or_current(index)}; }
+
+inline void refuse_if_listed(const std::map<c10::ScalarType, std::string>& refused, c10::ScalarType dtype) {
+  const auto found = refused.find(dtype);
+  TORCH_CHECK_TYPE(found == refused.end(), found->second);
+}
+
+}  // namespace simulator

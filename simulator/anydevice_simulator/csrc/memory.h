@@ -1,0 +1,181 @@
+// Host memory, accounted for as a caching device allocator would.
+#pragma once
+
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <cstring>
+#include <mutex>
+
+#include "machine.h"
+
+namespace simulator {
+
+inline std::mutex& memory_mutex = *new std::mutex;
+
+class Ledger {
+ public:
+  int64_t capacity = 0;
+  int64_t largest_buffer = 0;  // 0: no limit
+  double fraction = 1.0;       // of the capacity that may be used; on MPS, 0 lifts the limit
+  c10::CachingDeviceAllocator::DeviceStats stats;
+
+  int64_t allocated() const { return stats.allocated_bytes[0].current; }
+  int64_t reserved() const { return stats.reserved_bytes[0].current; }
+  int64_t free() const { return std::max<int64_t>(0, capacity - reserved()); }
+
+  void charge(int64_t requested, c10::DeviceIndex index) {
+    TORCH_CHECK(!largest_buffer || requested < largest_buffer, "Invalid buffer size: ", text(requested));
+    const int64_t size = block_size(requested);
+    const bool limited = fraction > 0 || !machine.is_mps();
+    if (limited && allocated() + size > capacity * fraction) fail(size, index);
+    apply(&c10::CachingAllocator::Stat::increase, requested);
+    if (allocated() > reserved()) stats.reserved_bytes[0].increase(in_segments() - reserved());
+  }
+
+  void refund(int64_t requested) { apply(&c10::CachingAllocator::Stat::decrease, requested); }
+
+  void release_cache() { stats.reserved_bytes[0].decrease(std::max<int64_t>(0, reserved() - in_segments())); }
+
+  void reset(void (c10::CachingAllocator::Stat::*how)()) {
+    for (auto* stat : {&stats.allocation, &stats.active, &stats.allocated_bytes, &stats.active_bytes,
+                       &stats.requested_bytes, &stats.reserved_bytes})
+      (stat->front().*how)();
+  }
+
+ private:
+  static int64_t round_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
+  static int64_t block_size(int64_t requested) { return round_up(requested, machine.is_mps() ? 256 : 512); }
+  static std::string text(int64_t bytes) { return c10::CachingAllocator::format_size(bytes); }
+
+  // The driver hands out 2 MiB segments, but never one that reaches past the card.
+  int64_t in_segments() const { return std::max(allocated(), std::min(round_up(allocated(), 2 << 20), capacity)); }
+
+  void apply(void (c10::CachingAllocator::Stat::*change)(size_t), int64_t requested) {
+    (stats.allocation[0].*change)(1);
+    (stats.active[0].*change)(1);
+    (stats.allocated_bytes[0].*change)(block_size(requested));
+    (stats.active_bytes[0].*change)(block_size(requested));
+    (stats.requested_bytes[0].*change)(requested);
+  }
+
+  void fail(int64_t size, int index) {
+    ++stats.num_ooms;
+    release_cache();
+    TORCH_CHECK(!machine.is_mps(), "MPS backend out of memory (MPS allocated: ", text(allocated()),
+                ", other allocations: ", text(reserved() - allocated()), ", max allowed: ",
+                text(capacity * fraction), "). Tried to allocate ", text(size),
+                " on private pool. Use PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 to disable upper limit for memory "
+                "allocations (may cause system failure).");
+    TORCH_CHECK_WITH(OutOfMemoryError, false, machine.vendor, " out of memory. Tried to allocate ", text(size), ". ",
+                     machine.type == c10::kCUDA ? "GPU" : machine.vendor, " ", index, " has a total capacity of ",
+                     text(capacity), " of which ", text(free()), " is free. Of the allocated memory ",
+                     text(allocated()), " is allocated by PyTorch, and ", text(reserved() - allocated()),
+                     " is reserved by PyTorch but unallocated.");
+  }
+};
+
+inline Ledger* const ledgers = new Ledger[kMaxCards];
+
+template <class Action>
+auto with_ledger(int64_t index, Action action) {
+  Ledger& ledger = ledgers[card_or_current(index)];
+  std::lock_guard lock(memory_mutex);
+  return action(ledger);
+}
+
+// Holds a charge against a card, and the host memory behind it, for as long as a storage lives.
+struct Lease {
+  const c10::DeviceIndex index;
+  const int64_t bytes;
+  c10::Storage host;
+
+  Lease(c10::DeviceIndex index, int64_t bytes) : index(index), bytes(bytes) {
+    with_ledger(index, [&](Ledger& ledger) { ledger.charge(bytes, index); });
+  }
+  ~Lease() {
+    with_ledger(index, [&](Ledger& ledger) { ledger.refund(bytes); });
+  }
+
+  static c10::DataPtr as_pointer(std::unique_ptr<Lease> lease, c10::Storage host) {
+    lease->host = std::move(host);
+    void* data = lease->host.mutable_data();
+    const c10::Device device = card(lease->index);
+    return {data, lease.release(), [](void* self) { delete static_cast<Lease*>(self); }, device};
+  }
+};
+
+// Moves what a CPU kernel allocated onto a card's books, without a copy.
+inline c10::DataPtr take_over(const c10::Storage& host, c10::DeviceIndex index) {
+  if (!host.data()) return {nullptr, card(index)};
+  return Lease::as_pointer(std::make_unique<Lease>(index, host.nbytes()), host);
+}
+
+struct CardAllocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    machine.use();
+    if (!bytes) return {nullptr, card()};
+    auto lease = std::make_unique<Lease>(current_card, bytes);  // first, so that a refusal costs no host memory
+    return Lease::as_pointer(std::move(lease), c10::Storage({}, bytes, c10::GetCPUAllocator()));
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
+  bool initialized() override { return machine.started; }
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  void emptyCache(c10::MempoolId_t = {0, 0}) override {
+    for (int index = 0; index < machine.cards; ++index) with_ledger(index, [](Ledger& l) { l.release_cache(); });
+  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    return with_ledger(index, [](Ledger& l) { return l.stats; });
+  }
+  void resetAccumulatedStats(c10::DeviceIndex index) override {
+    with_ledger(index, [](Ledger& l) { l.reset(&c10::CachingAllocator::Stat::reset_accumulated); });
+  }
+  void resetPeakStats(c10::DeviceIndex index) override {
+    with_ledger(index, [](Ledger& l) { l.reset(&c10::CachingAllocator::Stat::reset_peak); });
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    machine.use();
+    return with_ledger(index, [](Ledger& l) { return std::pair<size_t, size_t>(l.free(), l.capacity); });
+  }
+};
+inline CardAllocator& card_allocator = *new CardAllocator;
+
+// Ordinary host memory that remembers being called pinned.
+class PinnedAllocator final : public at::HostAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    machine.use();
+    void* data = c10::alloc_cpu(bytes);
+    std::lock_guard lock(memory_mutex);
+    if (data) starts_by_end()[address(data) + bytes] = address(data);
+    return {data, data, &forget, c10::Device(c10::kCPU)};
+  }
+  static bool owns(const void* data) {
+    std::lock_guard lock(memory_mutex);
+    const auto block = starts_by_end().upper_bound(address(data));
+    return block != starts_by_end().end() && block->second <= address(data);
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
+  bool record_event(void*, void*, c10::Stream) override { return true; }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
+
+ private:
+  static uintptr_t address(const void* data) { return reinterpret_cast<uintptr_t>(data); }
+  static std::map<uintptr_t, uintptr_t>& starts_by_end() {
+    static auto& blocks = *new std::map<uintptr_t, uintptr_t>;
+    return blocks;
+  }
+  static void forget(void* data) {
+    if (!data) return;
+    std::lock_guard lock(memory_mutex);
+    starts_by_end().erase(starts_by_end().upper_bound(address(data)));
+    c10::free_cpu(data);
+  }
+};
+inline PinnedAllocator& pinned_allocator = *new PinnedAllocator;
+
+}  // namespace simulator

@@ -1,0 +1,1 @@
+"""`torch.backends.mlu` and `torch.backends.cnnl`."""

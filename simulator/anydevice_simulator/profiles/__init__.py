@@ -1,0 +1,1 @@
+"""One module per simulated device, each with an `install(settings)`."""

@@ -1,0 +1,164 @@
+"""Apple MPS. `torch.mps` runs as it ships; this supplies what lies beneath it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import accelerator_kernels, collectives, fused_attention, operator_table, routing, sdpa, storage
+from ..native import assign, ops
+from ..settings import Settings
+
+_NOT_IMPLEMENTED = (
+    "The operator '{}' is not currently implemented for the MPS device. As a temporary fix, you can set the "
+    "environment variable `PYTORCH_ENABLE_MPS_FALLBACK=1` to use the CPU as a fallback for this op."
+)
+_FALLS_BACK = (
+    "The operator '{}' is not currently supported on the MPS backend and will fall back to run on the CPU. "
+    "This may have performance implications."
+)
+_ALWAYS_FALL_BACK = {"_linalg_svd.U", "embedding_renorm_"}
+_FUSED_HEAD_DIMS = {32, 64, 72, 80, 96, 128, 256}
+
+
+def install(settings: Settings) -> None:
+    # What a real child prints is not on record; that it cannot use Metal is.
+    fork_error = "Cannot use MPS in a subprocess that was forked after the parent had started it."
+    ops.create("mps", "MPS", 1, settings.memory, fork_error)
+    ops.read_copy_sources_late()
+    _limit_memory(settings)
+    _limit_dtypes()
+    if settings.macos < (14, 0):
+        ops.break_runtime("The MPS backend is supported on macOS 14.0+.")
+    kernels: accelerator_kernels.Kernels = {
+        "histc": accelerator_kernels.histc,
+        "_adaptive_avg_pool2d": _adaptive_average,
+        "index_copy_": _unchecked_index_copy,
+        "_scaled_dot_product_attention_math_for_mps": _forward_only_attention,
+    }
+    routing.route("MPS", kernels, _missing(settings))
+    routing.route_formulas("MPS", {"scaled_dot_product_attention": _attention})
+    collectives.refuse(_NOT_IMPLEMENTED)
+    storage.install("mps")
+    _supply_bindings(settings)
+
+
+def _limit_memory(settings: Settings) -> None:
+    high = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO") or 1.7)
+    low = float(os.environ.get("PYTORCH_MPS_LOW_WATERMARK_RATIO") or 1.4)
+    if not 0 <= high <= 2:
+        ops.break_runtime(f"invalid high watermark ratio {high}")
+    elif not 0 <= low <= (high or 2):
+        ops.break_runtime(f"invalid low watermark ratio {low}")
+    ops.set_memory_fraction(high, 0)
+    ops.limit_buffers(settings.max_buffer or settings.memory)
+
+
+def _limit_dtypes() -> None:
+    for dtype in (torch.float64, torch.complex128):
+        ops.refuse_allocating(
+            dtype,
+            "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
+            "Please use float32 instead.",
+        )
+    for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"):
+        ops.refuse_computing(
+            getattr(torch, f"float8_{name}"),
+            f"Trying to convert Float8_{name} to the MPS backend but it does not have support for that dtype.",
+        )
+
+
+def _missing(settings: Settings) -> dict[str, routing.Absence]:
+    falls_back = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"  # read once, as torch does
+    absent = operator_table.lacking("MPS") | operator_table.overloads(settings.missing) | _ALWAYS_FALL_BACK
+    return {
+        name: routing.Absence(_FALLS_BACK.format(f"aten::{name}"), fatal=False)
+        if falls_back or name in _ALWAYS_FALL_BACK
+        else routing.Absence(_NOT_IMPLEMENTED.format(f"aten::{name}"), fatal=True)
+        for name in absent
+    }
+
+
+def _attention(*arguments: Any, **options: Any) -> Tensor:
+    call = sdpa.Call(*arguments, **options).checked()
+    if call.needs_grad:
+        return call.by_math()
+    if call.dropout_p > 0:
+        raise NotImplementedError("scaled_dot_product_attention for MPS does not support dropout.")
+    if call.is_plain_batch and call.query.shape[-1] in _FUSED_HEAD_DIMS:
+        return call.fused(_call_forward_only_attention)
+    return call.by_math()
+
+
+def _call_forward_only_attention(*arguments: Any, scale: float | None) -> Any:
+    query, key, value, bias, _, _, is_causal = arguments
+    return torch.ops.aten._scaled_dot_product_attention_math_for_mps(
+        query, key, value, bias if bias is None else bias.detach(), 0.0, is_causal, scale=scale
+    )
+
+
+def _forward_only_attention(*arguments: Any, scale: float | None = None) -> tuple[Tensor, Tensor]:
+    call = sdpa.Call(*arguments)
+    output = fused_attention.forward(*call[:4], False, 0.0, call.is_causal, scale=scale)[0].contiguous()
+    return output, output.new_empty(()).expand(*output.shape[:3], call.key.shape[2])
+
+
+def _adaptive_average(images: Tensor, size: list[int]) -> Tensor:
+    sides = list(zip(images.shape[-2:], size, strict=True))
+    shrinks = all(have >= want for have, want in sides)
+    if not shrinks and any(have > want for have, want in sides):
+        raise RuntimeError(
+            "Adaptive pool MPS: Input height and width must both be greater than, or equal to, "
+            "or lesser than output height and width"
+        )
+    if any(min(pair) and max(pair) % min(pair) for pair in sides):
+        larger, smaller = ("input", "output") if shrinks else ("output", "input")
+        raise RuntimeError(f"Adaptive pool MPS: {larger} sizes must be divisible by {smaller} sizes.")
+    return ops.on_card(torch.ops.aten._adaptive_avg_pool2d(ops.on_host(images), size), 0)
+
+
+def _unchecked_index_copy(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Metal writes out of bounds without a word. Here those rows are lost without a word."""
+    if target.dim() and index.dim() and index.device == source.device:
+        inside = (ops.on_host(index) >= 0) & (ops.on_host(index) < target.shape[dim])
+        if not inside.all():
+            kept = ops.on_card(inside.nonzero().flatten(), 0)
+            index, source = index[kept], source.index_select(dim, kept)
+    return torch.index_copy(target, dim, index, source, out=target)
+
+
+def _supply_bindings(settings: Settings) -> None:
+    def is_available() -> bool:
+        ops.start_driver()
+        return settings.macos >= (14, 0)
+
+    def default_generator() -> torch.Generator:
+        ops.start_driver()
+        return ops.default_generator(0)
+
+    event_numbers = itertools.count(1)
+    recorded_at: dict[int, float] = {}
+    assign(
+        torch._C,
+        _has_mps=True,
+        _mps_is_available=is_available,
+        _mps_get_default_generator=default_generator,
+        _mps_is_in_bad_fork=ops.forked_after_start,
+        _mps_is_on_macos_or_newer=lambda *version: settings.macos >= version,
+        _mps_get_name=lambda: "Apple GPU (simulated)",
+        _mps_get_core_count=lambda: 10,
+        _mps_acquireEvent=lambda enable_timing: next(event_numbers),
+        _mps_releaseEvent=lambda event: recorded_at.pop(event, None),
+        _mps_recordEvent=lambda event: recorded_at.update({event: time.perf_counter()}),
+        _mps_waitForEvent=lambda event: None,
+        _mps_queryEvent=lambda event: True,
+        _mps_synchronizeEvent=lambda event: ops.synchronize(),
+        _mps_elapsedTimeOfEvents=lambda start, end: 1000 * (recorded_at[end] - recorded_at[start]),
+    )
+    assign(torch.mps, _is_in_bad_fork=ops.forked_after_start)
+    torch.backends.mps.is_available.cache_clear()

@@ -1,0 +1,175 @@
+"""AMD ROCm. `torch.cuda` runs as it ships; this supplies what lies beneath it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import types
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import accelerator_kernels, collectives, operator_table, routing, sdpa, storage, streams
+from ..native import assign, ops
+from ..settings import Settings
+from ..visibility import visible_cards
+
+_FUSED = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+_FUSED_BY_FLAG = ["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153", "gfx1200"]
+_IN_THE_WHEEL = sorted({"gfx900", "gfx906", "gfx908", "gfx1030", *_FUSED, *_FUSED_BY_FLAG} - {"gfx1152", "gfx1153"})
+_FLAG = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
+
+
+def install(settings: Settings) -> None:
+    cards = visible_cards(settings.devices, "ROCR_VISIBLE_DEVICES")
+    cards = visible_cards(cards, "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    cards = visible_cards(cards, "GPU_DEVICE_ORDINAL")
+    fork_error = (
+        "Cannot re-initialize CUDA in forked subprocess. "
+        "To use CUDA with multiprocessing, you must use the 'spawn' start method"
+    )
+    ops.create("cuda", "HIP", cards, settings.memory, fork_error)
+    true_arch = settings.arch.partition(":")[0]
+    arch = _overridden_arch() or true_arch
+    if not cards:
+        ops.break_runtime("No HIP GPUs are available")
+    if arch not in _IN_THE_WHEEL or (arch != true_arch and arch[:-1] != true_arch[:-1]):
+        ops.break_kernels("HIP error: invalid device function")
+
+    absence = "Could not run 'aten::{}' with arguments from the 'CUDA' backend."
+    missing = {name: routing.Absence(absence.format(name), True) for name in operator_table.lacking("CUDA")}
+    routing.route("CUDA", accelerator_kernels.CUDA_KERNELS, missing)
+    routing.route_formulas("CUDA", accelerator_kernels.RECURRENT_FORMULAS)
+    _install_attention(arch)
+    collectives.install_nccl()
+    storage.install("cuda")
+    _supply_bindings(settings, cards)
+    _supply_properties(settings, settings.arch.replace(true_arch, arch))
+    _supply_data_parallel()
+    assign(torch.version, hip="7.1.0", rocm="7.1.0", cuda=None)
+
+
+def _overridden_arch() -> str | None:
+    found = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", os.environ.get("HSA_OVERRIDE_GFX_VERSION", ""))
+    return "gfx{}{:x}{:x}".format(*map(int, found.groups())) if found else None
+
+
+def _install_attention(arch: str) -> None:
+    @functools.cache  # the runtime reads the flag at its first choice of a kernel, and never again
+    def has_kernels() -> bool:
+        if arch not in _FUSED_BY_FLAG or os.environ.get(_FLAG) == "1":
+            return arch in _FUSED + _FUSED_BY_FLAG
+        for kernel in ("Flash", "Mem"):
+            message = f"{kernel} Efficient attention on Current AMD GPU is still experimental."
+            warnings.warn(f"{message} Enable it with {_FLAG}=1.", stacklevel=1)
+        return False
+
+    def efficient(call: sdpa.Call) -> bool:
+        mask, dtype = call.attn_mask, call.query.dtype
+        takes_mask = mask is None or mask.dtype in (torch.bool, dtype)
+        return has_kernels() and takes_mask and call.has_equal_heads and dtype in (*sdpa.HALF, torch.float32)
+
+    sdpa.install("CUDA", lambda call: has_kernels() and call.suits_flash, efficient)
+
+
+def _supply_bindings(settings: Settings, cards: int) -> None:
+    def init() -> None:
+        ops.use()
+        assign(torch.cuda, default_generators=tuple(map(ops.default_generator, range(cards))))
+
+    def count_by_runtime() -> int:
+        ops.start_driver()
+        return cards
+
+    def exchange(index: int) -> int:
+        if index < 0:
+            return -1
+        torch.cuda._lazy_init()
+        return torch._C._accelerator_exchangeDevice(index)
+
+    def memory_stats(index: int) -> dict[str, Any]:
+        unused = dict.fromkeys(("allocated", "current", "freed", "peak"), 0)
+        stats = torch._C._accelerator_getDeviceStats(index)
+        return {"oversize_allocations": unused, "oversize_segments": unused, **stats}
+
+    bindings = {
+        "init": init,
+        "isInBadFork": ops.forked_after_start,
+        "getDeviceCount": count_by_runtime,
+        "getDevice": torch._C._accelerator_getDeviceIndex,
+        "setDevice": exchange,
+        "exchangeDevice": exchange,
+        "maybeExchangeDevice": exchange,
+        "canDeviceAccessPeer": lambda one, other: one != other,
+        "hasPrimaryContext": lambda index: torch.cuda.is_initialized(),
+        "getArchFlags": lambda: " ".join(_IN_THE_WHEEL),
+        "getCompiledVersion": lambda: 701,
+        "synchronize": ops.synchronize,
+        "getCurrentStream": lambda index: tuple(streams.identity(index).values()),
+        "getDefaultStream": lambda index: tuple(streams.identity(index, default=True).values()),
+        "getCurrentRawStream": lambda index: streams.identity(index)["stream_id"],
+        "setStream": lambda **identity: torch._C._accelerator_setStream(torch.Stream(**identity)),
+        "isCurrentStreamCapturing": lambda: False,
+        "get_sync_debug_mode": lambda: 0,
+        "ipc_collect": lambda: None,
+        "clearCublasWorkspaces": lambda: None,
+        "emptyCache": torch._C._accelerator_emptyCache,
+        "memoryStats": memory_stats,
+        "resetPeakMemoryStats": torch._C._accelerator_resetPeakStats,
+        "resetAccumulatedMemoryStats": torch._C._accelerator_resetAccumulatedStats,
+        "getMemoryFraction": ops.memory_fraction,
+        "setMemoryFraction": ops.set_memory_fraction,
+        "getAllocatorBackend": lambda: "native",
+    }
+    assign(torch._C, _has_cuda=True, **{f"_cuda_{name}": binding for name, binding in bindings.items()})
+    # torch.cuda took these while it was imported, when it found only placeholders.
+    assign(
+        torch.cuda,
+        _is_in_bad_fork=ops.forked_after_start,
+        _exchange_device=exchange,
+        _maybe_exchange_device=exchange,
+        _raw_device_count_amdsmi=lambda: settings.devices if settings.amdsmi else -1,
+        _cudart=types.SimpleNamespace(cudaMemGetInfo=torch._C._accelerator_getMemoryInfo),
+    )
+    assign(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=bindings["isCurrentStreamCapturing"])
+    assign(streams.Stream, cuda_stream=streams.Stream.stream_id)
+    for module in (torch.cuda, torch.cuda.streams):
+        assign(module, Stream=streams.Stream, Event=streams.Event)
+
+
+def _supply_properties(settings: Settings, arch: str) -> None:
+    number = arch.partition(":")[0].removeprefix("gfx")
+    properties = types.SimpleNamespace(
+        name=f"AMD gfx{number} (simulated)",
+        gcnArchName=arch,
+        major=int(number[:-2]),
+        minor=int(number[-2], 16),
+        total_memory=settings.memory,
+        multi_processor_count=48,
+        warp_size=64 if number.startswith("9") else 32,
+        is_integrated=0,
+    )
+    assign(torch.cuda, _get_device_properties=lambda index: properties)
+
+
+def _supply_data_parallel() -> None:
+    """Trainer wraps a model in `nn.DataParallel` when one process sees several cards."""
+
+    def scatter(whole: Tensor, cards: Sequence[int], sizes: Any, dim: int, streams: Any) -> list[Tensor]:
+        parts = whole.split(list(sizes), dim) if sizes else whole.chunk(len(cards), dim)
+        return [part.cuda(card) for part, card in zip(parts, cards, strict=False)]
+
+    def gather(parts: Sequence[Tensor], dim: int, card: int | None) -> Tensor:
+        return torch.cat([part.cpu() if card == -1 else part.cuda(card) for part in parts], dim)
+
+    assign(
+        torch._C,
+        _scatter=scatter,
+        _gather=gather,
+        _broadcast=lambda tensor, cards: [tensor.cuda(card) for card in cards],
+        _broadcast_coalesced=lambda tensors, cards, _: [[t.cuda(card) for t in tensors] for card in cards],
+    )

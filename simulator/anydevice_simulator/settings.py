@@ -1,0 +1,103 @@
+"""Parse `PROFILE[,key=value…]`. Imports no torch, so that a command can check its arguments at once."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+from .errors import SimulatorError
+
+GIB = 2**30
+MAX_CARDS = 16
+MAX_MEMORY = 2**50
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    profile: str
+    memory: int
+    devices: int = 1
+    missing: tuple[str, ...] = ()
+    macos: tuple[int, int] = (15, 0)
+    max_buffer: int | None = None
+    arch: str = "gfx1100"
+    amdsmi: bool = True
+    capability: tuple[int, int] = (5, 0)
+    autoload: bool = True
+
+
+_DEFAULT_MEMORY = {"mps": 16 * GIB, "rocm": 24 * GIB, "mlu": 48 * GIB}
+_OPTIONS = {
+    "mps": ("memory", "max_buffer", "macos", "missing"),
+    "rocm": ("memory", "devices", "arch", "amdsmi"),
+    "mlu": ("memory", "devices", "capability", "missing", "autoload"),
+}
+PROFILES = tuple(_OPTIONS)
+
+
+def _match(pattern: str, text: str) -> re.Match[str]:
+    if found := re.fullmatch(pattern, text, re.ASCII):
+        return found
+    raise ValueError(text)
+
+
+def _within(number: int, highest: int) -> int:
+    if 1 <= number <= highest:
+        return number
+    raise ValueError(number)
+
+
+def _size(text: str) -> int:
+    number, prefix, binary = _match(r"(\d{1,16}(?:\.\d{1,16})?)(?:([kmgt])(i?))?b?", text).groups()
+    unit = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1
+    return _within(int(float(number) * unit), MAX_MEMORY)
+
+
+def _version(text: str) -> tuple[int, int]:
+    major, minor = _match(r"(\d{1,3})(?:\.(\d{1,3}))?(?:\.\d+)?", text).groups()
+    return int(major), int(minor or 0)
+
+
+def _switch(text: str) -> bool:
+    return _match("(1|true|yes|on)|0|false|no|off", text)[1] is not None
+
+
+def _operators(text: str) -> tuple[str, ...]:
+    return tuple(_match(r"(?:aten::)?([\w.]+)", name)[1] for name in text.split("+"))
+
+
+_READERS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "memory": (_size, "a size such as 256MiB or 16GB"),
+    "max_buffer": (_size, "a size such as 64MiB"),
+    "devices": (lambda text: _within(int(text), MAX_CARDS), f"a number from 1 to {MAX_CARDS}"),
+    "missing": (_operators, "operator names such as cumsum+topk"),
+    "macos": (_version, "a version such as 14.5"),
+    "capability": (_version, "a version such as 3.0 or 5.0"),
+    "arch": (lambda text: _match(r"gfx\d{1,2}[0-9a-f]{2}(:\S+)?", text)[0], "a target such as gfx1030"),
+    "amdsmi": (_switch, "0 or 1"),
+    "autoload": (_switch, "0 or 1"),
+}
+
+
+def parse(text: str) -> Settings:
+    """Letter case and spaces do not matter."""
+    profile, *pairs = "".join(text.lower().split()).split(",")
+    if profile not in _OPTIONS:
+        raise SimulatorError(f"there is no simulator profile {profile!r}. Choose from: {', '.join(PROFILES)}.")
+    values: dict[str, Any] = {}
+    for pair in filter(None, pairs):
+        key, _, value = pair.partition("=")
+        if key not in _OPTIONS[profile]:
+            raise SimulatorError(
+                f"the {profile} profile has no option {key!r}. Choose from: {', '.join(_OPTIONS[profile])}."
+            )
+        if key in values:
+            raise SimulatorError(f"the option {key!r} is given twice. Give it once.")
+        read, expected = _READERS[key]
+        try:
+            values[key] = read(value)
+        except ValueError:
+            raise SimulatorError(f"cannot read {key}={value!r}. It takes {expected}.") from None
+    return Settings(profile, **{"memory": _DEFAULT_MEMORY[profile], **values})
