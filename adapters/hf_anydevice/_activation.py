@@ -22,8 +22,11 @@ _served: Backend | None = None
 def on_import(module: str) -> None:
     """Called once torch is there, after each module that `_boot` watches."""
     with _lock:
-        if not _start_serving() and _served is not None:
-            _registry().apply_for(module)
+        try:
+            if not _start_serving() and _served is not None:
+                _registry().apply_for(module)
+        except Exception as error:  # the user's import must succeed whatever becomes of ours
+            warn_once(f"no fix could be applied ({type(error).__name__}: {error}). Try `hf-anydevice doctor`.")
 
 
 def activate() -> None:

@@ -14,9 +14,11 @@ if TYPE_CHECKING:
 _LIBRARIES = ("accelerate", "transformers")
 # torch itself, and by custom its device plug-ins.
 _TORCH_AND_PLUGINS = ("torch", "pytorch")
+# It imports torch, and until it has finished it cannot be asked for the device.
+_BACKENDS = "hf_anydevice.backends"
 
 # Further modules to report, beside those above.
-watched: set[str] = set()
+watched = {_BACKENDS}
 # Watched modules whose code is still running, and so not yet fit to be patched.
 loading: set[str] = set()
 
@@ -82,7 +84,7 @@ class _ReportingLoader:
                 _start_simulator()
         finally:
             loading.discard(name)
-        if is_imported("torch"):
+        if is_imported("torch") and _BACKENDS not in loading:
             from . import _activation
 
             _activation.on_import(name)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
 
 class Memory(NamedTuple):
@@ -115,4 +114,4 @@ class Backend:
     ) -> bool:
         """Whether torch's attention would serve this call without building the score matrix."""
         choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, enable_gqa=enable_gqa)
-        return choice not in (int(SDPBackend.MATH), int(SDPBackend.ERROR))
+        return choice not in (int(torch._C._SDPBackend.MATH), int(torch._C._SDPBackend.ERROR))
