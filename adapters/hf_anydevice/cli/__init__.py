@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import importlib
+import pkgutil
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
 from .._messages import UsageError
-from . import fixes
-
-_COMMANDS = (fixes,)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,8 +19,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in _COMMANDS:
-        command.add_to(commands)
+    for module in pkgutil.iter_modules(__path__):
+        if not module.name.startswith("_"):
+            importlib.import_module(f"{__name__}.{module.name}").add_to(commands)
     options = parser.parse_args(arguments)
     try:
         return options.handler(options)
