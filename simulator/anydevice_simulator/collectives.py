@@ -5,6 +5,7 @@ A group serves only the devices that its backend serves on hardware, so a wrong 
 
 from __future__ import annotations
 
+import datetime
 import types
 from typing import Any
 
@@ -27,7 +28,12 @@ def install_nccl() -> None:
             super().__init__(store, rank, size, options._timeout)
 
     _route()
-    native.assign(distributed_c10d, ProcessGroupNCCL=ProcessGroupNCCL, _NCCL_AVAILABLE=True)
+    native.assign(
+        distributed_c10d,
+        ProcessGroupNCCL=ProcessGroupNCCL,
+        _NCCL_AVAILABLE=True,
+        default_pg_nccl_timeout=datetime.timedelta(minutes=10),
+    )
 
 
 def install_cncl() -> None:

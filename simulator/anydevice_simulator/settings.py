@@ -22,6 +22,7 @@ class Settings:
     missing: tuple[str, ...] = ()
     macos: tuple[int, int] = (15, 0)
     max_buffer: int | None = None
+    masked_nan: bool = False
     arch: str = "gfx1100"
     amdsmi: bool = True
     capability: tuple[int, int] = (5, 0)
@@ -30,7 +31,7 @@ class Settings:
 
 _DEFAULT_MEMORY = {"mps": 16 * GIB, "rocm": 24 * GIB, "mlu": 48 * GIB}
 _OPTIONS = {
-    "mps": ("memory", "max_buffer", "macos", "missing"),
+    "mps": ("memory", "max_buffer", "macos", "missing", "masked_nan"),
     "rocm": ("memory", "devices", "arch", "amdsmi"),
     "mlu": ("memory", "devices", "capability", "missing", "autoload"),
 }
@@ -76,6 +77,7 @@ _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "macos": (_version, "a version such as 14.5"),
     "capability": (_version, "a version such as 3.0 or 5.0"),
     "arch": (lambda text: _match(r"gfx\d{1,2}[0-9a-f]{2}(:\S+)?", text)[0], "a target such as gfx1030"),
+    "masked_nan": (_switch, "0 or 1"),
     "amdsmi": (_switch, "0 or 1"),
     "autoload": (_switch, "0 or 1"),
 }

@@ -42,7 +42,8 @@ def install(settings: Settings) -> None:
         "_scaled_dot_product_attention_math_for_mps": _forward_only_attention,
     }
     routing.route("MPS", kernels, _missing(settings))
-    routing.route_formulas("MPS", {"scaled_dot_product_attention": _attention})
+    attention = _attention_with_nan_rows if settings.masked_nan else _attention
+    routing.route_formulas("MPS", {"scaled_dot_product_attention": attention})
     collectives.refuse(_NOT_IMPLEMENTED)
     storage.install("mps")
     _supply_bindings(settings)
@@ -93,6 +94,17 @@ def _attention(*arguments: Any, **options: Any) -> Tensor:
     if call.is_plain_batch and call.query.shape[-1] in _FUSED_HEAD_DIMS:
         return call.fused(_call_forward_only_attention)
     return call.by_math()
+
+
+def _attention_with_nan_rows(*arguments: Any, **options: Any) -> Tensor:
+    """As on older torch (pytorch issue 156707): a query that may see no key gives NaN."""
+    output = _attention(*arguments, **options)
+    mask = sdpa.Call(*arguments, **options).attn_mask
+    if mask is None:
+        return output
+    hidden = ~mask if mask.dtype == torch.bool else mask.isneginf()
+    # A product, so that the gradients are spoilt too, as a plain softmax would spoil them.
+    return output * torch.where(hidden.all(-1, keepdim=True), torch.nan, output.new_ones(()))
 
 
 def _call_forward_only_attention(*arguments: Any, scale: float | None) -> Any:

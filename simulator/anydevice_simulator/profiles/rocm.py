@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 from torch import Tensor
 
 from .. import accelerator_kernels, collectives, operator_table, routing, sdpa, storage, streams
@@ -103,7 +104,7 @@ def _supply_bindings(settings: Settings, cards: int) -> None:
         "getDevice": torch._C._accelerator_getDeviceIndex,
         "setDevice": exchange,
         "exchangeDevice": exchange,
-        "maybeExchangeDevice": exchange,
+        "maybeExchangeDevice": lambda index: exchange(index),  # the compiler tells the two apart by identity
         "canDeviceAccessPeer": lambda one, other: one != other,
         "hasPrimaryContext": lambda index: torch.cuda.is_initialized(),
         "getArchFlags": lambda: " ".join(_IN_THE_WHEEL),
@@ -131,7 +132,7 @@ def _supply_bindings(settings: Settings, cards: int) -> None:
         torch.cuda,
         _is_in_bad_fork=ops.forked_after_start,
         _exchange_device=exchange,
-        _maybe_exchange_device=exchange,
+        _maybe_exchange_device=bindings["maybeExchangeDevice"],
         _raw_device_count_amdsmi=lambda: settings.devices if settings.amdsmi else -1,
         _cudart=types.SimpleNamespace(cudaMemGetInfo=torch._C._accelerator_getMemoryInfo),
     )
@@ -166,6 +167,7 @@ def _supply_data_parallel() -> None:
     def gather(parts: Sequence[Tensor], dim: int, card: int | None) -> Tensor:
         return torch.cat([part.cpu() if card == -1 else part.cuda(card) for part in parts], dim)
 
+    assign(torch.cuda.nccl, is_available=lambda tensors: False)  # its sums then go by copies, without a warning
     assign(
         torch._C,
         _scatter=scatter,
