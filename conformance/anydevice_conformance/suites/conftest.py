@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 
 import pytest
@@ -10,9 +11,13 @@ import torch
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "fix(name): the fix that makes this check pass")
+    config.addinivalue_line("markers", "feature(name): the dashboard's row, in place of the file's name")
 
 
 @pytest.fixture(scope="session")
 def device() -> torch.device:
     """The device under test, which the runner names by its torch type."""
-    return torch.empty(0, device=os.environ["ANYDEVICE_CONFORMANCE_DEVICE"]).device
+    name = os.environ["ANYDEVICE_CONFORMANCE_DEVICE"]
+    if name == "mlu":
+        importlib.import_module("torch_mlu")  # not every release is loaded by torch
+    return torch.empty(0, device=name).device
