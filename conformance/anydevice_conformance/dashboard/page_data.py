@@ -1,0 +1,58 @@
+"""The columns as the page's script reads them: rows of numbers, with each text stored once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..results import FAILING, UNEXPECTED, Status, Test, Verdict
+from .columns import Column
+
+_STATUSES = {status: index for index, status in enumerate(Status)}
+_VERDICTS = {verdict: index for index, verdict in enumerate(Verdict)}
+
+
+def page_data(columns: Sequence[Column]) -> dict[str, Any]:
+    rows = {test.id: test for column in columns for test in column.tests.values()}
+    by_suite: dict[str, dict[str, list[str]]] = {}
+    for test in rows.values():
+        by_suite.setdefault(test.suite, {}).setdefault(test.feature, []).append(test.id)
+    features = [
+        {"suite": suite, "name": name, "size": len(ids)}
+        for suite, groups in by_suite.items()
+        for name, ids in groups.items()
+    ]
+    ids = [test_id for groups in by_suite.values() for group in groups.values() for test_id in group]
+    texts = {"": 0}
+
+    def cell(test: Test | None) -> list[int] | None:
+        """Three statuses, the verdict, three messages, the fixes, the reason: see the script's constants."""
+        if test is None:
+            return None
+        outcomes = (test.cpu, test.stock, test.patched)
+        strings = [outcome.message for outcome in outcomes]
+        strings += [", ".join(test.mended_by), test.known.reason if test.known else ""]
+        return [
+            *(_STATUSES[outcome.status] for outcome in outcomes),
+            _VERDICTS[test.verdict],
+            *(texts.setdefault(string, len(texts)) for string in strings),
+        ]
+
+    return {
+        "statuses": list(Status),
+        "failing": sorted(FAILING),
+        "verdicts": list(Verdict),
+        "unexpected": sorted(UNEXPECTED),
+        "features": features,
+        "ids": ids,
+        "columns": [
+            {
+                "label": column.device.label,
+                "line": column.release_line,
+                "command": column.command,
+                "cells": [cell(column.tests.get(test_id)) for test_id in ids],
+            }
+            for column in columns
+        ],
+        "texts": list(texts),
+    }

@@ -1,0 +1,127 @@
+"""One run: from what the user asked for to a result file for each device."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from .. import results
+from ..errors import ConformanceError
+from ..expectations import Expectations
+from ..results import FAILING, NOT_RUN, Device, Environment, Result, Status, Test
+from . import catalogue, targets
+from .catalogue import Part
+from .journal import Journal
+from .progress import LiveProgress
+from .schedule import Lane, Schedule
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    out: Path
+    suites: Sequence[str] = ()
+    profiles: Sequence[str] = ()
+    keywords: str = ""
+    tests: Sequence[str] = ()
+    checkouts: Sequence[Path] = ()
+    known_failures: Path | None = None
+    jobs: int = 1
+    timeout: float = 300
+
+
+def run(options: Options, console: Console) -> dict[Path, Result]:
+    """After Ctrl-C the results are unfinished, and the same call goes on from there."""
+    suites = catalogue.choose(options.suites, options.tests)
+    console.print("Starting the devices. A simulated one is compiled the first time, which takes a while.")
+    devices = targets.find(options.profiles)
+    parts = [
+        part
+        for suite in suites
+        for part in catalogue.prepare(suite, options.checkouts, options.keywords, options.tests)
+    ]
+    return run_parts(parts, devices, options, console)
+
+
+def run_parts(
+    parts: Sequence[Part], devices: Sequence[Device], options: Options, console: Console
+) -> dict[Path, Result]:
+    nothing_selected = ConformanceError("no test is selected. Check --suite, --test and -k.")
+    if not parts:
+        raise nothing_selected
+    environment = targets.environment()
+    expectations = {device: Expectations(device, environment, options.known_failures) for device in devices}
+    for part in parts:
+        for note in part.notes:
+            console.print(note, style="yellow")
+    selection = [(part.pytest_arguments(), part.only, part.notes) for part in parts]
+    journal = Journal(options.out, [devices, environment, selection])
+    if journal.outcomes:
+        console.print(
+            f"Going on after {len(journal.outcomes)} outcomes. To start again instead, delete {journal.path}"
+        )
+    is_finished = is_saved = False
+    try:
+        try:
+            with LiveProgress(console) as progress:
+                Schedule(devices, parts, journal, progress, options.jobs, options.timeout).run()
+            is_finished = True
+        except KeyboardInterrupt:
+            console.print("Interrupted. Nothing is lost: the same command goes on from here.", style="yellow")
+        if is_finished and not journal.outcomes:
+            raise nothing_selected
+        for wanted in options.tests if is_finished else ():
+            if not any(catalogue.is_under(test, wanted) for _, test in journal.outcomes):
+                console.print(f"There is no test {wanted}", style="yellow")
+        written = {}
+        for device in devices:
+            result = _assemble(journal, parts, device, environment, expectations[device])
+            result.finished = is_finished
+            name = re.sub(r"[^a-z0-9]+", "-", f"{device.name} {device.kind}")[:100]
+            path = options.out / f"{name}-{journal.started:%Y%m%d-%H%M%S}.json"
+            results.write(result, path)
+            written[path] = result
+        is_saved = True
+        return written
+    finally:
+        journal.close(keep=bool(journal.outcomes) and not (is_finished and is_saved))
+
+
+def _assemble(
+    journal: Journal,
+    parts: Sequence[Part],
+    device: Device,
+    environment: Environment,
+    expectations: Expectations,
+) -> Result:
+    lanes = [lane.name for lane in (Lane(None, "cpu"), Lane(device, "stock"), Lane(device, "patched"))]
+    features: dict[str, str] = {}
+    for part in parts:
+        for lane in reversed(lanes):
+            features |= journal.listed.get((lane, part.name), {})
+    # Where another lane could list a file's tests, they speak for it.
+    containers = {
+        test_id.partition(mark)[0] for test_id in features if "::" in test_id for mark in ("::", "/")
+    }
+    tests = []
+    for test_id, feature in features.items():
+        if test_id in containers:
+            continue
+        cpu, stock, patched = (_outcome(journal, lane, test_id) for lane in lanes)
+        is_mended = stock.status in FAILING and patched.status is Status.PASS
+        fixes = journal.mended.get((lanes[-1], test_id), ()) if is_mended else ()
+        tests.append(Test(test_id, feature, cpu, stock, patched, fixes, expectations.of(test_id)))
+    notes = [note for part in parts for note in part.notes]
+    notes += [note for lane, note in journal.notes if lane in lanes]
+    return Result(started=journal.started, device=device, environment=environment, notes=notes, tests=tests)
+
+
+def _outcome(journal: Journal, lane: str, test_id: str) -> results.Outcome:
+    """A test whose file could not be collected shares the file's fate."""
+    for name in (test_id, test_id.partition("::")[0], test_id.partition("/")[0]):
+        if outcome := journal.outcomes.get((lane, name)):
+            return outcome
+    return NOT_RUN

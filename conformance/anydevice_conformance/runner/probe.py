@@ -1,0 +1,44 @@
+"""A child process that prints which device it finds, so that the runner itself needs no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+import msgspec
+
+import hf_anydevice
+
+from ..results import Device, Kind
+
+
+def _find() -> Device | None:
+    import torch  # noqa: F401 (a simulated device appears with it)
+
+    from hf_anydevice import backends
+
+    if chosen := os.environ.get("HF_ANYDEVICE_DEVICE", "").strip().lower():
+        try:
+            named = backends.named(chosen)
+        except ValueError as error:  # elsewhere only a warning, but here it would test the wrong device
+            sys.exit(f"hf-anydevice: {error}")
+        if isinstance(named, backends.Generic) and (problem := named.why_no_device()):
+            sys.exit(f"hf-anydevice: {problem}")
+    device = hf_anydevice.device()
+    if device.type == "cpu":
+        return None
+    backend = backends.for_device(device)
+    profile = os.environ.get("HF_ANYDEVICE_SIMULATE", "")
+    if profile:
+        kind = Kind.SIMULATED
+    else:
+        kind = Kind.SOFTWARE if backend and backend.is_software_renderer() else Kind.HARDWARE
+    name, description = (backend.name, backend.description()) if backend else (device.type, device.type)
+    return Device(name, device.type, description, kind, profile, chosen)
+
+
+if __name__ == "__main__":
+    with contextlib.redirect_stdout(sys.stderr):
+        found = _find()
+    print(f"\n{msgspec.json.encode(found).decode()}")

@@ -1,0 +1,1 @@
+"""What people do first with a pretrained model."""
