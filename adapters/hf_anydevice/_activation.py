@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+import sys
 import threading
 from typing import TYPE_CHECKING
 
@@ -15,8 +17,8 @@ if TYPE_CHECKING:
 
 _lock = threading.RLock()
 _is_wanted = True
-# The backend that the registry is working for. None on a machine that needs no fix.
-_served: Backend | None = None
+# The backend and the plug-in that the registry is working for. None on a machine that needs no fix.
+_served: tuple[Backend, Backend | None] | None = None
 
 
 def on_import(module: str) -> None:
@@ -25,8 +27,9 @@ def on_import(module: str) -> None:
         try:
             if not _start_serving() and _served is not None:
                 _registry().apply_for(module)
+            _follow_with_tools(module)
         except Exception as error:  # the user's import must succeed whatever becomes of ours
-            warn_once(f"no fix could be applied ({type(error).__name__}: {error}). Try `hf-anydevice doctor`.")
+            warn_once(f"could not start ({type(error).__name__}: {error}). Try `hf-anydevice doctor`.")
 
 
 def activate() -> None:
@@ -36,15 +39,14 @@ def activate() -> None:
         _is_wanted = True
         if _boot.is_imported("torch"):
             _start_serving()
+            _follow_with_tools("torch")
 
 
 def deactivate() -> None:
-    global _is_wanted, _served
+    global _is_wanted
     with _lock:
         _is_wanted = False
-        if _served is not None:
-            _served = None
-            _registry().stop()
+        _stop_serving()
 
 
 def status() -> list[FixStatus]:
@@ -69,11 +71,37 @@ def _start_serving() -> bool:
     from . import backends
 
     backend = backends.current()  # also with the fixes off: HF_ANYDEVICE_DEVICE imports its plug-in
-    if backend is None or backend is _served or not (_is_wanted and _variables.fixes_are_on()):
+    if backend is None or not (_is_wanted and _variables.fixes_are_on()):
         return False
-    _served = backend
+    if (found := (backend, backends.plugin())) == _served:
+        return False
+    _stop_serving()
+    _served = found
     _registry().start(backend, _skipped())
     return True
+
+
+def _stop_serving() -> None:
+    global _served
+    if redirect := sys.modules.get(f"{__package__}.redirect"):
+        redirect.stop()  # it lies on top of the fixes
+    if _served is not None:
+        _served = None
+        _registry().stop()
+
+
+def _follow_with_tools(module: str) -> None:
+    """What `hf-anydevice run` asks for through the environment, so that child processes get it too."""
+    if _is_wanted and _variables.redirect_is_on():
+        from . import backends, redirect
+
+        _boot.watched.update(redirect.WAITS_FOR)
+        redirect.start(backends.current())
+        redirect.on_import(module)
+    if "_HF_ANYDEVICE_PROFILE" in os.environ:
+        from .diagnose import profiler
+
+        profiler.start()
 
 
 def _skipped() -> set[str]:

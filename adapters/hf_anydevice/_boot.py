@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 _LIBRARIES = ("accelerate", "transformers")
-# torch itself, and by custom its device plug-ins.
-_TORCH_AND_PLUGINS = ("torch", "pytorch")
 # It imports torch, and until it has finished it cannot be asked for the device.
 _BACKENDS = "hf_anydevice.backends"
 
@@ -49,8 +47,11 @@ class _Watcher:
     def find_spec(
         cls, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
+        if name == "flash_attn" and os.environ.get("HF_ANYDEVICE_REDIRECT"):
+            _import_torch()  # which starts the redirect, whose finder stands behind this one
         package, dot, _ = name.partition(".")
-        is_watched = package in _LIBRARIES or name in watched or (not dot and name.startswith(_TORCH_AND_PLUGINS))
+        # By custom a device plug-in has "torch" in its name.
+        is_watched = package in _LIBRARIES or name in watched or (not dot and "torch" in name)
         # Other import hooks delegate as this one does, and would come back here for ever.
         if not is_watched or name in cls._searching:
             return None
@@ -77,6 +78,8 @@ class _ReportingLoader:
     def exec_module(self, module: "ModuleType") -> None:
         name = self._spec.name
         self._spec.loader = module.__loader__ = self._loader
+        if is_imported(_BACKENDS):
+            sys.modules[_BACKENDS].refuse_second_plugin(name)
         loading.add(name)
         try:
             self._loader.exec_module(module)
@@ -88,6 +91,13 @@ class _ReportingLoader:
             from . import _activation
 
             _activation.on_import(name)
+
+
+def _import_torch() -> None:
+    import importlib.util
+
+    if importlib.util.find_spec("torch"):
+        importlib.import_module("torch")
 
 
 def _simulated_profile() -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,21 +24,31 @@ class Backend:
 
     name: str
     device_type: str
+    # Whether transformers and accelerate have heard of this device type at all.
+    is_known_upstream = True
+    # Whether the device is NVIDIA's in name only, so that NVIDIA's libraries and switches do not reach it.
+    poses_as_cuda = False
     # torch.distributed's backend for tensors on the device, if it has one.
     distributed_backend: str | None = None
     # While this variable is 1, the runtime's `is_available` leaves forked children usable.
     fork_safe_variable: str | None = None
-    # Lower case. Only for errors that are not a `torch.OutOfMemoryError`.
+    # A GPU built into the processor: there is one, and its memory is the machine's.
+    shares_host_memory = False
+    # The fixed part of each message. Any `torch.OutOfMemoryError` counts as well.
     out_of_memory_texts: tuple[str, ...] = ()
-    computes_float64 = True
     pins_memory = True
     # Whether a non-blocking copy keeps its source alive until it has been read.
     copies_safely_without_blocking = True
+    copies_safely_from_threads = True
+    # Whether its module has what `torch.utils.checkpoint` looks for before it saves a generator's state.
+    replays_rng_in_checkpoints = True
+    # Whether model code, written before the device had autocast, names the CPU in its place.
+    is_taken_for_cpu_in_autocast = False
     # Whether an operator without a kernel raises, where other runtimes run it on the CPU by themselves.
     raises_on_missing_operators = False
     pools_to_any_size = True
-    # Whether the device is NVIDIA's in name only, so that NVIDIA's libraries and switches do not reach it.
-    poses_as_cuda = False
+    # Whether torch's attention applies dropout to inputs that need no gradient.
+    drops_attention_without_grad = True
 
     def is_present(self) -> bool:
         raise NotImplementedError
@@ -53,12 +63,22 @@ class Backend:
     def is_available(self) -> bool:
         return self.module.is_available()
 
+    def description(self) -> str:
+        """The hardware's name."""
+        return self.module.get_device_name()
+
+    def is_software_renderer(self) -> bool:
+        return False
+
     def owns(self, device: torch.device | str | int | None) -> bool:
         """Reads a `device_map` entry too: a number is a card, and `"disk"` is no device."""
         return isinstance(device, int) or str(device).partition(":")[0] == self.device_type
 
     def card_count(self) -> int:
         return self.module.device_count()
+
+    def synchronize(self) -> None:
+        self.module.synchronize()
 
     def rng_states(self) -> list[Tensor] | None:
         """One for each card, or None where a generator's state cannot be read."""
@@ -71,6 +91,10 @@ class Backend:
         """None if mixed precision in this dtype really runs, with a loss scaler for float16."""
         return None
 
+    def float64(self) -> Literal["true", "rounded", "refused"]:
+        """What becomes of float64: a device that rounds it accepts the dtype and computes in float32."""
+        return "true"
+
     def has_tf32(self) -> bool:
         return False
 
@@ -79,7 +103,9 @@ class Backend:
 
     def memory(self, device: torch.device | int | None = None) -> Memory | None:
         free, total = self.module.mem_get_info(device)
-        return Memory(free + self.module.memory_reserved(device) - self.module.memory_allocated(device), total)
+        return Memory(
+            free + self.module.memory_reserved(device) - self.module.memory_allocated(device), total
+        )
 
     def total_memory(self, device: torch.device) -> int | None:
         return self.module.get_device_properties(device).total_memory
@@ -100,7 +126,8 @@ class Backend:
     def is_out_of_memory(self, error: BaseException) -> bool:
         if isinstance(error, torch.cuda.OutOfMemoryError):  # every device's class, under its oldest name
             return True
-        return isinstance(error, RuntimeError) and any(t in str(error).lower() for t in self.out_of_memory_texts)
+        message = str(error).lower() if isinstance(error, RuntimeError) else ""
+        return any(text.lower() in message for text in self.out_of_memory_texts)
 
     def fuses_attention(
         self,

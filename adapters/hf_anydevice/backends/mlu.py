@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from typing import Any, Literal
 
 import torch
 
@@ -14,24 +15,28 @@ class Mlu(Backend):
     name = device_type = "mlu"
     distributed_backend = "cncl"
     fork_safe_variable = "PYTORCH_CNDEV_BASED_MLU_CHECK"
-    out_of_memory_texts = ("mlu out of memory",)
-    computes_float64 = False  # the dtype is accepted, and rounded to float32
+    out_of_memory_texts = ("MLU out of memory.",)
 
     def is_present(self) -> bool:
         # transformers and accelerate import the plug-in as soon as they find it, and at once ask it things.
         return "torch_mlu" in sys.modules or importlib.util.find_spec("torch_mlu") is not None
 
+    @property
+    def module(self) -> Any:
+        if not hasattr(torch, "mlu"):
+            importlib.import_module("torch_mlu")
+        return super().module
+
     def is_available(self) -> bool:
         return self.card_count() > 0
-
-    def card_count(self) -> int:
-        importlib.import_module("torch_mlu")
-        return self.module.device_count()
 
     def why_no_autocast(self, dtype: torch.dtype) -> str | None:
         if dtype == torch.bfloat16 and not self.module.is_bf16_supported():
             return f"the {self.module.get_device_name()} has no bfloat16"
         return None
+
+    def float64(self) -> Literal["rounded"]:
+        return "rounded"
 
     def has_tf32(self) -> bool:
         return True

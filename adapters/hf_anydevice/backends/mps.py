@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import psutil
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -14,18 +15,25 @@ _FIRST_TORCH_WITH = {torch.float16: "2.8", torch.bfloat16: "2.6"}  # float16 wai
 
 class Mps(Backend):
     name = device_type = "mps"
-    out_of_memory_texts = ("mps backend out of memory", "invalid buffer size")
-    computes_float64 = False
+    shares_host_memory = True
+    out_of_memory_texts = ("MPS backend out of memory", "Invalid buffer size")
     pins_memory = False
     copies_safely_without_blocking = False  # pytorch/pytorch#189690
+    copies_safely_from_threads = False  # huggingface/transformers#48029
+    replays_rng_in_checkpoints = False  # pytorch/pytorch#127676
+    is_taken_for_cpu_in_autocast = True
     raises_on_missing_operators = True
     pools_to_any_size = False
+    drops_attention_without_grad = False
 
     def is_present(self) -> bool:
         return torch.backends.mps.is_built()
 
     def is_available(self) -> bool:
         return torch.backends.mps.is_available()
+
+    def description(self) -> str:
+        return torch.backends.mps.get_name() if hasattr(torch.backends.mps, "get_name") else "Apple GPU"
 
     def card_count(self) -> int:
         return int(self.is_available())
@@ -43,7 +51,12 @@ class Mps(Backend):
             return "it needs macOS 14 or later"
         return None
 
+    def float64(self) -> Literal["refused"]:
+        return "refused"
+
     def memory(self, device: torch.device | int | None = None) -> Memory | None:
+        import psutil
+
         if (total := self.total_memory(torch.device("mps"))) is None:
             return None
         # The GPU shares the machine's memory, so other programs can leave less than Metal recommends.

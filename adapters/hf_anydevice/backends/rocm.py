@@ -12,7 +12,7 @@ class Rocm(Backend):
     device_type = "cuda"
     distributed_backend = "nccl"
     fork_safe_variable = "PYTORCH_NVML_BASED_CUDA_CHECK"
-    out_of_memory_texts = ("hip out of memory", "hip error: out of memory", "cuda error: out of memory")
+    out_of_memory_texts = ("HIP out of memory.",)
     poses_as_cuda = True
 
     def is_present(self) -> bool:

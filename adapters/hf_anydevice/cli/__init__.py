@@ -15,7 +15,8 @@ from .._messages import UsageError
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 if all is well, 1 if a problem was found, 2 for a wrong call."""
     parser = argparse.ArgumentParser(
-        prog="hf-anydevice", description="Makes transformers and accelerate right on devices other than NVIDIA's."
+        prog="hf-anydevice",
+        description="Makes transformers and accelerate right on devices other than NVIDIA's.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

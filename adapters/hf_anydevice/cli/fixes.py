@@ -39,7 +39,9 @@ def _run(options: argparse.Namespace) -> int:
         table = Table("Fix", "State", "Why", box=None)
         table.columns[0].no_wrap = table.columns[1].no_wrap = True
         for status in statuses:
-            table.add_row(status.name, Text(status.state, _COLOURS.get(status.state, "")), Text(status.reason))
+            table.add_row(
+                status.name, Text(status.state, _COLOURS.get(status.state, "")), Text(status.reason)
+            )
         Console().print(table)
     return int(any(status.state == "failed" for status in statuses))
 
@@ -59,4 +61,4 @@ def _import_libraries() -> None:
     for module in dict.fromkeys(module for fix in fixes for module in fix.waits_for):
         # The status then says that it is not installed, or that the fix still waits for it.
         with contextlib.suppress(ImportError):
-            importlib.import_module(module)
+            importlib.import_module(module.removesuffix(".*"))

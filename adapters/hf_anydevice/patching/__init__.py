@@ -2,7 +2,7 @@
 
 from .fix import Fix, NotNeeded, fix
 from .patcher import Original, Patcher
-from .probes import is_older, mentions
+from .probes import calling_frame, is_older, mentions
 from .registry import FixStatus, Registry, State
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Patcher",
     "Registry",
     "State",
+    "calling_frame",
     "fix",
     "is_older",
     "mentions",

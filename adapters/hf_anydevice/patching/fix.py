@@ -23,6 +23,7 @@ class NotNeeded(Exception):
 class Fix:
     name: str
     # `repair` is called once with each of these modules, when it has been imported.
+    # `transformers.models.*` stands for each module below that package; only this depth is understood.
     waits_for: tuple[str, ...]
     repair: Repair
     # The rest is for people. Whether a fix is needed is decided by `repair` alone.

@@ -1,4 +1,4 @@
-"""Cheap ways to tell whether an installed library still has a gap."""
+"""Cheap ways to tell whether an installed library still has a gap, and who is calling."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 
@@ -26,6 +26,14 @@ def is_older(package: str, release: str) -> bool:
     from packaging.version import Version
 
     return Version(sys.modules[package].__version__).release < Version(release).release
+
+
+def calling_frame(*skipped: str) -> FrameType:
+    """The nearest caller outside this package and outside the modules whose names start with `skipped`."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("hf_anydevice.", *skipped)):
+        frame = frame.f_back
+    return frame
 
 
 def _words(constant: object) -> Iterator[str]:

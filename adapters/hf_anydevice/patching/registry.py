@@ -56,6 +56,7 @@ class Registry:
         self._skipped: Collection[str] = ()
         self._waiting: dict[str, list[Fix]] = {}
         self._attempts: list[_Attempt] = []
+        self._failed: set[str] = set()
 
     def start(self, backend: Backend, skipped: Collection[str]) -> None:
         self.stop()
@@ -64,20 +65,22 @@ class Registry:
             if fix.name not in skipped:
                 for module in fix.waits_for:
                     self._waiting.setdefault(module, []).append(fix)
-        for module in list(self._waiting):
+        for module in dict.fromkeys([*self._waiting, *sys.modules]):
             if self._is_imported(module):
                 self.apply_for(module)
         # These modules were imported before their fixes, so anyone may hold their functions by any name.
         rebind(swap for attempt in self._attempts for swap in attempt.patcher.swaps)
 
     def apply_for(self, module: str) -> None:
-        for fix in self._waiting.pop(module, ()):
-            if self._backend is not None and all(a.state != State.FAILED for a in self._attempts_of(fix)):
+        family = ".".join(module.split(".")[:2]) + ".*"
+        for fix in (*self._waiting.pop(module, ()), *self._waiting.get(family, ())):
+            if self._backend is not None and fix.name not in self._failed:
                 self._attempt(fix, module, self._backend)
 
     def stop(self) -> None:
         self._backend = None
         self._waiting.clear()
+        self._failed.clear()
         while self._attempts:
             self._attempts.pop().patcher.undo()
 
@@ -103,6 +106,7 @@ class Registry:
             attempt.patcher.undo()
         except Exception as error:
             attempt.state, attempt.reason = State.FAILED, f"{type(error).__name__}: {error}"
+            self._failed.add(fix.name)
             for made in reversed(self._attempts_of(fix)):
                 made.patcher.undo()
             warn(f"the fix {fix.name} could not be applied ({attempt.reason}). Without it: {fix.symptom}")
@@ -116,7 +120,7 @@ class Registry:
             if state in reasons:
                 return state, reasons[state]
         for module in fix.waits_for:
-            if module in self._waiting and _is_installed(module):
+            if module in self._waiting and _is_installed(module.removesuffix(".*")):
                 return State.WAITING, f"{module} is not imported yet"
         return State.NOT_NEEDED, reasons.get(State.NOT_NEEDED, f"{fix.waits_for[0]} is not installed")
 

@@ -1,0 +1,118 @@
+"""Memory figures, errors and copies in accelerate."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+from ...patching import NotNeeded, Original, Patcher, fix, mentions
+
+if TYPE_CHECKING:
+    from ...backends import Backend
+
+_SOURCE = "https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/utils"
+# What both libraries leave a single numbered card for the model; the rest is for activations.
+_SHARE_FOR_WEIGHTS = 0.9
+
+
+@fix(
+    "out-of-memory-errors",
+    "accelerate.utils.memory",
+    symptom="Automatic batch size crashes on an out-of-memory error instead of trying a smaller batch.",
+    devices="MPS, plug-ins; ROCm and MLU on accelerate 1.0",
+    versions="all",
+    upstream=f"{_SOURCE}/memory.py",
+)
+def out_of_memory_errors(memory: Any, backend: Backend, patch: Patcher) -> None:
+    known = [memory.should_reduce_batch_size(RuntimeError(text)) for text in backend.out_of_memory_texts]
+    if backend.is_known_upstream and all(known):
+        raise NotNeeded("accelerate knows this device's messages")
+
+    @patch.around(memory, "should_reduce_batch_size")
+    def should_reduce(original: Original, exception: Exception) -> bool:
+        return backend.is_out_of_memory(exception) or original(exception)
+
+
+@fix(
+    "clear-device-cache",
+    "accelerate.utils.memory",
+    symptom="clear_device_cache and free_memory leave the device's cache full.",
+    devices="plug-ins",
+    versions="accelerate 1.10 and earlier",
+    upstream=f"{_SOURCE}/memory.py",
+)
+def clear_device_cache(memory: Any, backend: Backend, patch: Patcher) -> None:
+    if backend.is_known_upstream or hasattr(memory, "get_torch_accelerator_backend"):
+        raise NotNeeded("accelerate empties this device's cache")
+    if not hasattr(backend.module, "empty_cache"):
+        raise NotNeeded("this device has no cache to empty")
+
+    @patch.around(memory, "clear_device_cache")
+    def clear(original: Original, *arguments: Any, **options: Any) -> None:
+        original(*arguments, **options)
+        backend.empty_cache()
+
+
+@fix(
+    "device-map-shared-memory",
+    "accelerate.utils.modeling",
+    "transformers.integrations.accelerate",
+    symptom='device_map="auto" counts all free RAM as the GPU\'s, so a large model swaps or fails to load.',
+    devices="MPS",
+    versions="all",
+    upstream=f"{_SOURCE}/modeling.py",
+)
+def device_map_shared_memory(module: Any, backend: Backend, patch: Patcher) -> None:
+    if not backend.shares_host_memory:
+        raise NotNeeded("the device's own figure is used")
+    from accelerate.utils.modeling import get_max_memory
+
+    if mentions(get_max_memory, "recommended_max_memory"):
+        raise NotNeeded("accelerate asks the device")
+    key = backend.device_type
+
+    if module.__name__.startswith("accelerate"):
+
+        @patch.around(module, "get_max_memory")
+        def room(original: Original, max_memory: Any = None) -> Any:
+            limits = original(max_memory)
+            if max_memory is None and key in limits and (memory := backend.memory()):
+                limits[key] = min(limits[key], memory.free)
+            return limits
+
+    if hasattr(module, "get_balanced_memory"):
+
+        @patch.around(module, "get_balanced_memory")
+        def balanced(
+            original: Original, model: Any, max_memory: Any = None, *rest: Any, **options: Any
+        ) -> Any:
+            limits = original(model, max_memory, *rest, **options)
+            if max_memory is None and key in limits:
+                limits[key] = int(limits[key] * _SHARE_FOR_WEIGHTS)
+            return limits
+
+
+@fix(
+    "blocking-copies",
+    "accelerate.utils.modeling",
+    "accelerate.utils.operations",
+    symptom="Weights and batches copied with non_blocking=True can arrive as garbage, with no error.",
+    devices="MPS",
+    versions="all",
+    upstream="https://github.com/huggingface/diffusers/issues/13227",
+)
+def blocking_copies(module: Any, backend: Backend, patch: Patcher) -> None:
+    if backend.copies_safely_without_blocking:
+        raise NotNeeded("this device keeps a copy's source alive")
+    name = "send_to_device" if module.__name__.endswith("operations") else "set_module_tensor_to_device"
+    function = getattr(module, name)
+    parameters = list(inspect.signature(function).parameters)
+    if "non_blocking" not in parameters or mentions(function, backend.device_type):
+        raise NotNeeded("accelerate's copies to this device block")
+
+    @patch.around(module, name)
+    def copy(original: Original, *arguments: Any, **options: Any) -> Any:
+        given = dict(zip(parameters, arguments, strict=False)) | options
+        if given.get("non_blocking") and backend.owns(given.get("device")):
+            return original(**given | {"non_blocking": False})
+        return original(*arguments, **options)

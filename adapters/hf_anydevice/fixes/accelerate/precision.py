@@ -1,0 +1,113 @@
+"""Mixed precision in accelerate."""
+
+from __future__ import annotations
+
+import contextvars
+from typing import TYPE_CHECKING, Any
+
+from ...patching import NotNeeded, Original, Patcher, fix, mentions
+
+if TYPE_CHECKING:
+    import torch
+
+    from ...backends import Backend
+
+_SOURCE = "https://github.com/huggingface/accelerate/blob/v1.10.1/src/accelerate/accelerator.py"
+_ASKS_ANY_DEVICE = "get_torch_accelerator_backend"
+
+
+@fix(
+    "accelerator-bf16",
+    "accelerate.accelerator",
+    symptom="bf16 is refused where the device has it, or accepted and then run in float32 with no error.",
+    devices="MPS, MLU, plug-ins",
+    versions="accelerate 1.10 and earlier; all for plug-ins",
+    upstream=_SOURCE,
+)
+def accelerator_bf16(accelerator: Any, backend: Backend, patch: Patcher) -> None:
+    import torch
+
+    asks = mentions(accelerator.is_bf16_available, _ASKS_ANY_DEVICE)
+    if backend.poses_as_cuda or (asks and backend.is_known_upstream):
+        raise NotNeeded("accelerate asks the device")
+
+    @patch.around(accelerator, "is_bf16_available")
+    def is_bf16_available(original: Original, *arguments: Any, **options: Any) -> bool:
+        if backend.is_available():
+            return backend.why_no_autocast(torch.bfloat16) is None
+        return original(*arguments, **options)
+
+    _refuse_what_would_not_run(accelerator, backend, patch, "bf16", torch.bfloat16)
+
+
+@fix(
+    "accelerator-fp16",
+    "accelerate.accelerator",
+    symptom="fp16 is refused where the device has it, or accepted and then run in float32 with no error.",
+    devices="MPS, plug-ins",
+    versions="accelerate 1.10 and earlier; all for plug-ins",
+    upstream=_SOURCE,
+)
+def accelerator_fp16(accelerator: Any, backend: Backend, patch: Patcher) -> None:
+    import torch
+
+    asks = mentions(accelerator.Accelerator.__init__, "is_autocast_available")
+    if backend.is_known_upstream and (
+        asks or mentions(accelerator.Accelerator.__init__, backend.device_type)
+    ):
+        raise NotNeeded("accelerate admits this device")
+    _refuse_what_would_not_run(accelerator, backend, patch, "fp16", torch.float16)
+
+    # `__init__` raises halfway for a device that is not on its list. So it is told that there is no mixed
+    # precision, and the two attributes that it would have set are set afterwards.
+    is_hidden = contextvars.ContextVar("fp16_is_hidden", default=False)
+
+    @patch.around(accelerator.AcceleratorState, "mixed_precision")
+    def mixed_precision(original: Original, state: Any) -> str:
+        value = original(state)
+        return "no" if value == "fp16" and is_hidden.get() and backend.owns(state.device) else value
+
+    @patch.around(accelerator.Accelerator, "__init__")
+    def init(original: Original, self: Any, *arguments: Any, **options: Any) -> None:
+        token = is_hidden.set(True)
+        try:
+            original(self, *arguments, **options)
+        finally:
+            is_hidden.reset(token)
+        if self.state.mixed_precision == "fp16" and backend.owns(self.device):
+            settings = self.scaler_handler.to_kwargs() if self.scaler_handler is not None else {}
+            self.native_amp = True
+            self.scaler = torch.amp.GradScaler(backend.device_type, **settings)
+
+
+def _refuse_what_would_not_run(
+    accelerator: Any, backend: Backend, patch: Patcher, name: str, dtype: torch.dtype
+) -> None:
+    # The state is where the argument and the environment variable, which Trainer uses, have both been read.
+    @patch.around(accelerator.AcceleratorState, "__init__")
+    def init(original: Original, state: Any, *arguments: Any, **options: Any) -> None:
+        is_new = not state._shared_state
+        original(state, *arguments, **options)
+        is_asked_for = is_new and state._mixed_precision == name and backend.owns(state.device)
+        if is_asked_for and (reason := backend.why_no_autocast(dtype)):
+            state._reset_state()  # so that the caller can try another precision
+            raise ValueError(f"{name} mixed precision cannot run on {backend.name}: {reason}.")
+
+
+@fix(
+    "fsdp2-loss-scaler",
+    "accelerate.accelerator",
+    symptom="FSDP2 with fp16 runs without loss scaling, so small gradients vanish.",
+    devices="MLU",
+    versions="accelerate 1.10",
+    upstream=_SOURCE,
+)
+def fsdp2_loss_scaler(accelerator: Any, backend: Backend, patch: Patcher) -> None:
+    if backend.poses_as_cuda or backend.distributed_backend is None:
+        raise NotNeeded("CUDA's scaler is right for this device, or FSDP does not run on it")
+    if not hasattr(accelerator, "get_fsdp2_grad_scaler") or hasattr(accelerator, _ASKS_ANY_DEVICE):
+        raise NotNeeded("this accelerate has no FSDP2, or names the device")
+
+    @patch.around(accelerator, "get_fsdp2_grad_scaler")
+    def scaler(original: Original, **options: Any) -> Any:
+        return original(**{"device": backend.device_type, **options})

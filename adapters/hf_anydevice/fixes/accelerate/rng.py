@@ -1,0 +1,82 @@
+"""Random state in accelerate."""
+
+from __future__ import annotations
+
+import inspect
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...patching import NotNeeded, Original, Patcher, fix, mentions
+
+if TYPE_CHECKING:
+    from ...backends import Backend
+
+
+@fix(
+    "accelerator-resume-rng",
+    "accelerate.checkpointing",
+    symptom="After Accelerator.load_state, dropout differs from an unbroken run's, with no error.",
+    devices="MPS, plug-ins",
+    versions="accelerate 1.10 and earlier; all for plug-ins",
+    upstream="https://github.com/huggingface/accelerate/blob/v1.10.1/src/accelerate/checkpointing.py",
+)
+def accelerator_resume_rng(checkpointing: Any, backend: Backend, patch: Patcher) -> None:
+    import torch
+
+    from .. import _generators
+
+    asks_any_device = hasattr(checkpointing, "get_torch_accelerator_backend")
+    if backend.is_known_upstream and (
+        asks_any_device or mentions(checkpointing.save_accelerator_state, backend.device_type)
+    ):
+        raise NotNeeded("accelerate saves this device's generator")
+    # Newer releases use this key, so a checkpoint moves between them and older ones.
+    upstream_key = f"torch_{backend.device_type}_manual_seed"
+
+    def states_file(original: Original, arguments: tuple[Any, ...], options: dict[str, Any]) -> Path | None:
+        from accelerate import PartialState
+
+        if not backend.owns(PartialState().device):
+            return None
+        given = inspect.signature(original).bind(*arguments, **options).arguments
+        folder = given.get("output_dir") or given["input_dir"]
+        return Path(folder, f"{checkpointing.RNG_STATE_NAME}_{given['process_index']}.pkl")
+
+    @patch.around(checkpointing, "save_accelerator_state")
+    def save(original: Original, *arguments: Any, **options: Any) -> Any:
+        folder = original(*arguments, **options)
+        if path := states_file(original, arguments, options):
+            _generators.add_to_file(path, backend, upstream_key)
+        return folder
+
+    @patch.around(checkpointing, "load_accelerator_state")
+    def load(original: Original, *arguments: Any, **options: Any) -> Any:
+        overrides = original(*arguments, **options)
+        if (path := states_file(original, arguments, options)) and path.is_file():
+            saved = getattr(checkpointing, "load", torch.load)(
+                path
+            )  # as restricted as accelerate's own reading
+            _generators.restore(saved, path, backend, upstream_key)
+        return overrides
+
+    if asks_any_device:
+        # It would ask the plug-in's module for functions that it may lack, after writing the weights.
+        patch.set(checkpointing, "get_torch_accelerator_backend", lambda: (None, None))
+
+
+@fix(
+    "synchronize-rng",
+    "accelerate.utils.random",
+    symptom="Naming the device in `rng_types` raises ValueError.",
+    devices="MPS, plug-ins",
+    versions="accelerate 1.10 and earlier",
+    upstream="https://github.com/huggingface/accelerate/blob/v1.10.1/src/accelerate/utils/random.py",
+)
+def synchronize_rng(random: Any, backend: Backend, patch: Patcher) -> None:
+    if backend.device_type in random.RNGType.list() or not mentions(random.synchronize_rng_states, "RNGType"):
+        raise NotNeeded("accelerate accepts this device's name")
+
+    @patch.around(random, "synchronize_rng_states")
+    def synchronize(original: Original, rng_types: list[Any], generator: Any = None) -> None:
+        # Such a device serves one process, so there is no other generator to agree with.
+        original([kind for kind in rng_types if kind != backend.device_type], generator)

@@ -1,0 +1,69 @@
+"""Operators that the device lacks, or refuses for some shapes."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from ...patching import NotNeeded, Patcher, fix
+
+if TYPE_CHECKING:
+    from ...backends import Backend
+
+
+@fix(
+    "missing-operators",
+    "torch",
+    symptom="CTC loss, antialiased resizing and other operators without a kernel raise NotImplementedError.",
+    devices="MPS",
+    versions="all",
+    upstream="https://github.com/pytorch/pytorch/issues/141287",
+)
+def missing_operators(torch: Any, backend: Backend, patch: Patcher) -> None:
+    if not backend.raises_on_missing_operators:
+        raise NotNeeded("this runtime has the operators, or runs them on the CPU by itself")
+    from . import _fallback
+
+    key = torch._C._dispatch_key_for_device(backend.device_type)
+    library = _library(torch, patch)
+    for name in _fallback.operators_without_kernel(key):
+        library.impl(name, functools.partial(_fallback.run_on_cpu, name, backend), key)
+
+
+@fix(
+    "adaptive-pooling",
+    "torch",
+    symptom="Adaptive average pooling raises when the output size does not divide the input's.",
+    devices="MPS",
+    versions="all",
+    upstream="https://github.com/pytorch/pytorch/issues/96056",
+)
+def adaptive_pooling(torch: Any, backend: Backend, patch: Patcher) -> None:
+    if backend.pools_to_any_size:
+        raise NotNeeded("this device pools to any size")
+    from . import _fallback
+
+    operator = torch.ops.aten.adaptive_avg_pool2d.default
+
+    def pool(images: Any, size: list[int]) -> Any:
+        sides = list(zip(images.shape[-2:], size, strict=False))
+        shrinks = all(want > 0 and have % want == 0 for have, want in sides)
+        grows = all(have > 0 and want % have == 0 for have, want in sides)
+        if shrinks or grows:
+            return operator.decompose(images, size)
+        with _fallback.noted(
+            "adaptive_avg_pool2d", f"has no {backend.name} kernel for sizes that do not divide"
+        ):
+            return operator(images.cpu(), size).to(images.device)
+
+    # Above autograd, so that the backward runs on the CPU as well; the plain key serves inference mode.
+    key = torch._C._dispatch_key_for_device(backend.device_type)
+    library = _library(torch, patch)
+    library.impl(operator, pool, key)
+    library.impl(operator, pool, f"Autograd{key}")
+
+
+def _library(torch: Any, patch: Patcher) -> Any:
+    library = torch.library.Library("aten", "IMPL")
+    patch.on_undo(library._destroy)
+    return library

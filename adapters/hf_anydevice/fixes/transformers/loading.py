@@ -1,0 +1,94 @@
+"""Loading a model's weights onto the device."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ...patching import NotNeeded, Original, Patcher, fix, mentions
+
+if TYPE_CHECKING:
+    from ...backends import Backend
+
+_SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers"
+# What the warm-up leaves free on a CUDA card.
+_WARM_UP_RESERVE = 1.2 * 2**30
+
+
+@fix(
+    "allocator-warm-up",
+    "transformers.modeling_utils",
+    symptom="A model that fits fails to load: the warm-up asks for one huge block, or for a negative size.",
+    devices="ROCm, MLU, plug-ins; MPS on transformers 4.57",
+    versions="transformers 4.57 and later",
+    upstream=f"{_SOURCE}/modeling_utils.py",
+)
+def allocator_warm_up(modeling: Any, backend: Backend, patch: Patcher) -> None:
+    warm_up = getattr(modeling, "caching_allocator_warmup", None)
+    if warm_up is None:
+        raise NotNeeded("this transformers has no warm-up")
+    is_sized = mentions(warm_up, backend.device_type)
+    if is_sized and (not backend.poses_as_cuda or mentions(warm_up, "max")):
+        raise NotNeeded("the warm-up suits this device")
+
+    def is_safe(place: Any) -> bool:
+        if not backend.owns(place):
+            return True
+        return is_sized and (backend.total_memory(place) or 0) > _WARM_UP_RESERVE
+
+    @patch.around(modeling, "caching_allocator_warmup")
+    def warm(original: Original, model: Any, expanded_device_map: Any, *rest: Any, **options: Any) -> None:
+        safe = set(filter(is_safe, set(expanded_device_map.values())))
+        original(
+            model, {name: at for name, at in expanded_device_map.items() if at in safe}, *rest, **options
+        )
+
+
+@fix(
+    "device-map-cached-memory",
+    "transformers.integrations.accelerate",
+    symptom='device_map="auto" counts cached, unused memory as taken, so a second model is offloaded needlessly.',
+    devices="MLU, plug-ins",
+    versions="transformers 5.27",
+    upstream=f"{_SOURCE}/integrations/accelerate.py",
+)
+def device_map_cached_memory(integration: Any, backend: Backend, patch: Patcher) -> None:
+    room = getattr(integration, "get_max_memory", None)
+    if room is None or backend.shares_host_memory or not mentions(room, "memory_reserved"):
+        raise NotNeeded("no device is credited with its cache here")
+    if mentions(room, backend.device_type) or not mentions(room, "cuda"):
+        raise NotNeeded("transformers counts this device's cache")
+
+    @patch.around(integration, "get_max_memory")
+    def with_cache(original: Original, max_memory: Any = None) -> Any:
+        limits = original(max_memory)
+        if max_memory is None and backend.is_available():
+            for card in limits:
+                if isinstance(card, int) and (memory := backend.memory(card)):
+                    limits[card] = max(limits[card], memory.free)
+        return limits
+
+
+@fix(
+    "threaded-loading",
+    "transformers.core_model_loading",
+    symptom="Loading with a change of dtype can crash Python, as several threads copy to the device at once.",
+    devices="MPS",
+    versions="transformers 5",
+    upstream="https://github.com/huggingface/transformers/issues/48029",
+)
+def threaded_loading(loading: Any, backend: Backend, patch: Patcher) -> None:
+    if backend.copies_safely_from_threads:
+        raise NotNeeded("several threads may copy to this device")
+    steps = (
+        loading.spawn_materialize,
+        loading._materialize_copy,
+        loading.convert_and_load_state_dict_in_model,
+    )
+    if any(mentions(step, backend.device_type) for step in steps):
+        raise NotNeeded("transformers loads onto this device from one thread")
+
+    @patch.around(loading, "spawn_materialize")
+    def spawn(
+        original: Original, thread_pool: Any, tensor: Any, device: Any = None, *rest: Any, **options: Any
+    ) -> Any:
+        return original(None if backend.owns(device) else thread_pool, tensor, device, *rest, **options)

@@ -1,0 +1,139 @@
+"""Memory figures and caches in Trainer and in generation."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ...patching import NotNeeded, Original, Patcher, calling_frame, fix, mentions
+
+if TYPE_CHECKING:
+    from ...backends import Backend
+
+_SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers"
+
+
+@fix(
+    "trainer-memory-metrics",
+    "transformers.trainer_utils",
+    symptom="With skip_memory_metrics=False, log_metrics raises TypeError, or the device is left out.",
+    devices="MPS, plug-ins",
+    versions="all",
+    upstream=f"{_SOURCE}/trainer_utils.py",
+)
+def trainer_memory_metrics(trainer_utils: Any, backend: Backend, patch: Patcher) -> None:
+    tracker_class = trainer_utils.TrainerMemoryTracker
+    stores_text = backend.shares_host_memory and "Not available" in tracker_class.stop.__code__.co_consts
+    if mentions(tracker_class.stop, backend.device_type) and not stores_text:
+        raise NotNeeded("Trainer reports this device's memory")
+
+    # `start` reads its caller's name and so cannot be wrapped. It ends by calling this method, and the
+    # thread that it starts calls it over and over, which finds the peak where the runtime keeps none.
+    @patch.around(tracker_class, "cpu_mem_used")
+    def sample(original: Original, self: Any) -> int:
+        if (
+            self.cur_stage is not None
+            and backend.is_available()
+            and (now := backend.allocated_memory()) is not None
+        ):
+            if "_device_stage" not in vars(self):
+                backend.reset_peak_memory()
+            running = vars(self).setdefault("_device_stage", {"begin": now, "peak": now})
+            running["peak"] = max(running["peak"], now)
+        return original(self)
+
+    @patch.around(tracker_class, "stop")
+    def stop(original: Original, self: Any, stage: str) -> None:
+        original(self, stage)
+        if self.cur_stage is None and (running := vars(self).pop("_device_stage", None)):
+            end = backend.allocated_memory() or 0
+            peak = max(running["peak"], backend.peak_memory() or 0, end)
+            figures = {
+                "begin": running["begin"],
+                "end": end,
+                "alloc": end - running["begin"],
+                "peaked": peak - end,
+            }
+            vars(self).setdefault("gpu", {})[stage] = figures
+
+    @patch.around(tracker_class, "update_metrics")
+    def update_metrics(original: Original, self: Any, stage: str, metrics: dict[str, Any]) -> None:
+        import torch
+
+        # The tracker reports its `gpu` figures only if it found a device itself.
+        found = getattr(self, "torch", None)
+        self.torch = found or (torch if "init" in getattr(self, "gpu", ()) else None)
+        try:
+            original(self, stage, metrics)
+        finally:
+            self.torch = found
+
+
+@fix(
+    "evaluation-cache",
+    "transformers.trainer",
+    symptom="eval_accumulation_steps and batch_eval_metrics empty CUDA's cache instead of the device's.",
+    devices="MPS, MLU, plug-ins",
+    versions="all",
+    upstream=f"{_SOURCE}/trainer.py",
+)
+def evaluation_cache(trainer: Any, backend: Backend, patch: Patcher) -> None:
+    import torch
+
+    if backend.poses_as_cuda or not mentions(trainer.Trainer.evaluation_loop, "empty_cache"):
+        raise NotNeeded("Trainer empties this device's cache")
+    if not hasattr(backend.module, "empty_cache"):
+        raise NotNeeded("this device has no cache to empty")
+
+    @patch.around(torch.cuda, "empty_cache")
+    def empty_cache(original: Original) -> None:
+        original()
+        # Only Trainer's calls: scripts make this one at every step, which on MPS also drops compiled graphs.
+        caller = calling_frame()
+        if caller.f_globals is vars(trainer) and backend.owns(caller.f_locals["self"].args.device):
+            backend.empty_cache()
+
+
+@fix(
+    "pinned-memory",
+    "transformers.training_args",
+    symptom="Every data loader warns, or raises, about pinned memory.",
+    devices="MPS, plug-ins",
+    versions="all",
+    upstream=f"{_SOURCE}/training_args.py",
+)
+def pinned_memory(training_args: Any, backend: Backend, patch: Patcher) -> None:
+    if backend.is_known_upstream and backend.pins_memory:
+        raise NotNeeded("this device pins memory")
+
+    @patch.around(training_args.TrainingArguments, "__post_init__")
+    def post_init(original: Original, self: Any) -> None:
+        original(self)
+        if self.dataloader_pin_memory and backend.is_available() and not backend.pins_memory:
+            self.dataloader_pin_memory = False
+
+
+@fix(
+    "continuous-batching-memory",
+    "transformers.generation.continuous_batching.utils",
+    "transformers.generation.continuous_batching.requests",
+    symptom="Continuous batching sizes its cache from the host's memory, from mixed-up figures, or raises.",
+    devices="MLU, plug-ins; MPS on transformers 4.57",
+    versions="transformers 4.57 and later",
+    upstream=f"{_SOURCE}/generation/continuous_batching/utils.py",
+)
+def continuous_batching_memory(module: Any, backend: Backend, patch: Patcher) -> None:
+    import torch
+
+    breakdown = getattr(module, "get_device_and_memory_breakdown", None)
+    if breakdown is None or breakdown.__module__ != module.__name__ or not mentions(breakdown, "cuda"):
+        raise NotNeeded("transformers asks the device")
+    is_mixed_up = backend.shares_host_memory and not mentions(breakdown, "current_allocated_memory")
+    if mentions(breakdown, backend.device_type) and not is_mixed_up:
+        raise NotNeeded("transformers asks this device")
+
+    @patch.around(module, "get_device_and_memory_breakdown")
+    def figures(original: Original) -> tuple[Any, int, int, int]:
+        if not backend.is_available() or (memory := backend.memory()) is None:
+            return original()
+        used = memory.total - memory.free
+        return torch.device(backend.device_type), memory.total, used, used

@@ -1,0 +1,130 @@
+"""Precision flags, and float64, in transformers."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from ..._messages import warn_once
+from ...patching import NotNeeded, Original, Patcher, fix, mentions
+
+if TYPE_CHECKING:
+    from ...backends import Backend
+
+_SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers"
+
+
+@fix(
+    "trainer-bf16",
+    "transformers.utils.import_utils",
+    symptom="bf16=True is refused, or scripts that ask are told that the device has no bf16.",
+    devices="MPS, MLU, plug-ins",
+    versions="transformers 4.46; 4.57 for MLU; all for plug-ins",
+    upstream=f"{_SOURCE}/utils/import_utils.py",
+)
+def trainer_bf16(import_utils: Any, backend: Backend, patch: Patcher) -> None:
+    import torch
+
+    if mentions(import_utils.is_torch_bf16_gpu_available, backend.device_type):
+        raise NotNeeded("transformers asks this device")
+
+    @patch.around(import_utils, "is_torch_bf16_gpu_available")
+    def has_bf16(original: Original) -> bool:
+        return backend.why_no_autocast(torch.bfloat16) is None if backend.is_available() else original()
+
+
+@fix(
+    "trainer-tf32",
+    "transformers.training_args",
+    symptom="tf32=True is refused, and tf32=False switches nothing off.",
+    devices="MPS, ROCm, MLU, plug-ins",
+    versions="all",
+    upstream=f"{_SOURCE}/training_args.py",
+)
+def trainer_tf32(training_args: Any, backend: Backend, patch: Patcher) -> None:
+    if mentions(
+        training_args.is_torch_tf32_available, "hip" if backend.poses_as_cuda else backend.device_type
+    ):
+        raise NotNeeded("transformers asks this device")
+
+    @patch.around(training_args.TrainingArguments, "__post_init__")
+    def post_init(original: Original, self: Any) -> None:
+        if self.use_cpu or not backend.is_available():
+            original(self)
+            return
+        wanted, self.tf32 = self.tf32, None
+        try:
+            original(self)
+        finally:
+            self.tf32 = wanted
+        if wanted and not backend.has_tf32():
+            warn_once(f"this {backend.name} device has no TF32, so tf32=True trains in full float32.")
+        elif wanted is not None and backend.has_tf32():
+            backend.allow_tf32(wanted)
+        elif wanted is None and self.torch_compile and not self.fp16 and backend.has_tf32():
+            backend.allow_tf32(True)  # as transformers does on NVIDIA
+
+
+@fix(
+    "autocast-queries",
+    "transformers.models.nemotron.modeling_nemotron",
+    "transformers.models.esm.modeling_esmfold",
+    symptom="Nemotron and ESMFold ask whether CUDA's autocast is on, and so take other dtypes than on CUDA.",
+    devices="MPS, MLU, plug-ins",
+    versions="all",
+    upstream=f"{_SOURCE}/models/nemotron/modeling_nemotron.py",
+)
+def autocast_queries(model: Any, backend: Backend, patch: Patcher) -> None:
+    import torch
+
+    if backend.poses_as_cuda or torch.__version__ < "2.5":
+        raise NotNeeded("CUDA's autocast is this device's, or torch has no other")
+    device_type = backend.device_type
+
+    if hasattr(model, "_cast_if_autocast_enabled"):
+
+        @patch.around(model, "_cast_if_autocast_enabled")
+        def cast(original: Original, *arguments: Any) -> Any:
+            values = original(*arguments)
+            if not torch.is_autocast_enabled(device_type):
+                return values
+            return torch.amp.autocast_mode._cast(values, device_type, torch.get_autocast_dtype(device_type))
+
+    if hasattr(model, "is_fp16_enabled"):
+
+        @patch.around(model, "is_fp16_enabled")
+        def is_fp16(original: Original, *arguments: Any) -> bool:
+            if torch.is_autocast_enabled(device_type):
+                return torch.get_autocast_dtype(device_type) == torch.float16
+            return original(*arguments)
+
+
+@fix(
+    "float64-on-cpu",
+    "transformers.dynamic_module_utils",
+    "transformers.models.*",
+    symptom="A model's float64 steps raise, or are rounded to float32 with one warning at most.",
+    devices="MPS, MLU, plug-ins without float64",
+    versions="all",
+    upstream=f"{_SOURCE}/models/ergo/modeling_ergo.py",
+)
+def float64_on_cpu(module: Any, backend: Backend, patch: Patcher) -> None:
+    # A plug-in can be asked only by trying, which must wait until a step runs.
+    if backend.is_known_upstream and backend.float64() == "true":
+        raise NotNeeded("this device computes in float64")
+    from . import _float64
+
+    if module is not sys.modules.get("transformers.dynamic_module_utils"):
+        if not _float64.guard_steps(module, backend, patch):
+            raise NotNeeded("no model that uses float64 is imported")
+        return
+
+    # Remote code is loaded by file name, past the import hook.
+    @patch.around(module, "get_class_in_module")
+    def get_class(original: Original, *arguments: Any, **options: Any) -> Any:
+        found = original(*arguments, **options)
+        folder = getattr(found, "__module__", "").rpartition(".")[0]
+        for name, remote in list(sys.modules.items()):
+            if folder and name.startswith(f"{folder}."):
+                _float64.guard_steps(remote, backend, patch)
+        return found

@@ -1,0 +1,152 @@
+"""Finding the device, choosing a card, and starting several processes."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from accelerate import PartialState
+
+from . import _tiny
+
+
+def _needs_forking_runtime(device: torch.device) -> None:
+    if device.type != "mlu" and not (device.type == "cuda" and torch.version.hip):
+        pytest.skip("is about runtimes that have a fork-safe check")
+
+
+@pytest.mark.fix("fork-safe-availability")
+def test_a_child_forked_after_the_libraries_asked_can_use_the_device(
+    device: torch.device, tmp_path: Path
+) -> None:
+    _needs_forking_runtime(device)
+    code = f"""
+        import os
+        before = {{name for name in os.environ if name.endswith("_CHECK")}}
+        import accelerate, torch, transformers
+        transformers.utils.is_torch_cuda_available(), transformers.utils.is_torch_mlu_available()
+        assert before == {{name for name in os.environ if name.endswith("_CHECK")}}
+        if os.fork() == 0:
+            print(torch.ones(2, device="{device.type}").sum().item(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    finished = _tiny.run_script(tmp_path, code)
+    assert finished.stdout.split() == ["2.0"], finished.stderr[-600:]
+
+
+@pytest.mark.fix("multi-process-launch")
+def test_two_processes_train_one_model_on_the_device_or_say_why_not(
+    device: torch.device, tmp_path: Path
+) -> None:
+    if device.type in ("cpu", "cuda", "mlu"):
+        pytest.skip("is about devices without a distributed backend")
+    code = (
+        "import accelerate; state = accelerate.PartialState(); print(state.num_processes, state.device.type)"
+    )
+    finished = _tiny.run_script(tmp_path, code, *_tiny.torchrun(2))
+    is_explained = "cannot average gradients" in finished.stderr
+    assert finished.stdout.split() == ["2", device.type] * 2 or is_explained, finished.stdout
+    assert "1" not in finished.stdout.split()
+
+
+@pytest.mark.fix("chosen-distributed-backend")
+def test_a_chosen_distributed_backend_is_honoured(device: torch.device, tmp_path: Path) -> None:
+    _needs_forking_runtime(device)
+    code = "import accelerate; state = accelerate.PartialState(backend='gloo'); print(state.backend, state.device)"
+    finished = _tiny.run_script(tmp_path, code, **_tiny.as_only_rank())
+    assert finished.stdout.split() == ["gloo", f"{device.type}:0"], finished.stderr[-600:]
+
+
+@pytest.mark.fix("late-fallback-variable")
+def test_choosing_the_device_leaves_the_environment_alone(
+    device: torch.device, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.delenv("PYTORCH_ENABLE_MPS_FALLBACK", raising=False)
+    PartialState(cpu=device.type == "cpu")
+    assert "PYTORCH_ENABLE_MPS_FALLBACK" not in os.environ
+
+
+@pytest.mark.fix("notebook-launcher")
+def test_notebook_workers_reach_a_gpu_that_is_in_use(device: torch.device, tmp_path: Path) -> None:
+    _tiny.needs_two_cards(device)
+    if device.type != "cuda" or not torch.version.hip:
+        pytest.skip("is about ROCm")
+    code = f"""
+        import accelerate, torch
+
+        def work():
+            print(torch.ones(2, device="cuda").sum().item(), flush=True)
+
+        if __name__ == "__main__":
+            torch.ones(1, device="cuda")
+            accelerate.notebook_launcher(work, num_processes=2, use_port="{_tiny.free_port()}")
+    """
+    finished = _tiny.run_script(tmp_path, code)
+    assert finished.stdout.count("2.0") == 2, finished.stderr[-600:]
+
+
+@pytest.mark.fix("cpu-affinity")
+def test_cpu_affinity_does_not_ask_for_nvidias_library(device: torch.device) -> None:
+    from accelerate.utils.environment import override_numa_affinity
+
+    _needs_forking_runtime(device)
+    cores, missing = os.sched_getaffinity(0), ""
+    try:
+        override_numa_affinity(0)
+    except ImportError as error:
+        missing = str(error)
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert "pynvml" not in missing
+
+
+@pytest.mark.fix("hub-kernels")
+@pytest.mark.parametrize("how", ["device_map", "to"])
+def test_a_model_loads_onto_the_device_and_switches_modes(
+    device: torch.device, tmp_path: Path, how: str
+) -> None:
+    _tiny.llama().save_pretrained(tmp_path)
+    device_map = {"": str(device)} if how == "device_map" else None
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device_map).to(device)
+    logits = model.train().eval()(_tiny.tokens().to(device)).logits
+    torch.testing.assert_close(logits.cpu(), _tiny.llama()(_tiny.tokens()).logits, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.fix("tensor-parallel-backend")
+def test_tensor_parallelism_has_the_devices_backend(device: torch.device) -> None:
+    _needs_forking_runtime(device)
+    distributed = pytest.importorskip("transformers.distributed.utils")
+    assert distributed.get_distributed_backend(device.type) == {"cuda": "nccl", "mlu": "cncl"}[device.type]
+
+
+@pytest.mark.fix("device-map-rank")
+def test_a_bare_device_name_means_the_ranks_card(
+    device: torch.device, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    _tiny.needs_two_cards(device)
+    pytest.importorskip("transformers.core_model_loading", reason="transformers 4 does this for no device")
+    _tiny.llama().save_pretrained(tmp_path)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map=device.type, use_kernels=False
+    )
+    assert model.device == torch.device(device.type, 1)
+
+
+@pytest.mark.fix("idle-cards-notice")
+def test_one_process_uses_every_card_or_says_that_it_does_not(device: torch.device, tmp_path: Path) -> None:
+    _tiny.needs_two_cards(device)
+    if device.type == "cuda":
+        pytest.skip("Trainer uses every CUDA card")
+    code = f"""
+        import pathlib, torch
+        from {__package__} import _tiny
+        trainer = _tiny.trainer(_tiny.llama(), torch.device("{device.type}"), pathlib.Path("out"))
+        trainer.train()
+        trainer.train()
+    """
+    assert _tiny.run_script(tmp_path, code).stderr.count("accelerate launch") == 1

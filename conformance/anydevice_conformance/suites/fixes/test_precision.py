@@ -1,0 +1,194 @@
+"""Mixed precision, TF32 and float64."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+
+from . import _tiny
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@pytest.mark.parametrize(
+    "precision",
+    [
+        pytest.param("bf16", marks=pytest.mark.fix("accelerator-bf16")),
+        pytest.param("fp16", marks=pytest.mark.fix("accelerator-fp16")),
+    ],
+)
+def test_mixed_precision_really_runs_or_is_refused(
+    device: torch.device, precision: str, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    _tiny.needs_accelerator(device)
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)  # as Trainer and `accelerate launch` ask
+    if not _tiny.has_autocast(device, _DTYPES[precision]):
+        with pytest.raises(ValueError, match=precision):
+            Accelerator()
+        return
+    accelerator = Accelerator()
+    layer = torch.nn.Linear(4, 4)
+    seen = []
+    model = torch.nn.Sequential(layer)
+    layer.register_forward_hook(lambda _, __, output: seen.append((output.device.type, output.dtype)))
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    before = _tiny.weights(model)
+    # Under fp16 this gradient is zero unless the loss is scaled.
+    accelerator.backward(model(torch.ones(1, 4, device=device)).float().sum() * 1e-8)
+    accelerator.unscale_gradients()
+    assert seen == [(device.type, _DTYPES[precision])]
+    assert layer.bias.grad is not None
+    torch.testing.assert_close(layer.bias.grad.cpu(), torch.full((4,), 1e-8), rtol=0.02, atol=0)
+    optimizer.step()
+    torch.testing.assert_close(_tiny.weights(model), before)
+
+
+@pytest.mark.fix("fsdp2-loss-scaler")
+def test_fsdp2_scales_the_loss_in_fp16(device: torch.device, tmp_path: Path) -> None:
+    from accelerate import FullyShardedDataParallelPlugin
+
+    if device.type != "mlu" or not hasattr(FullyShardedDataParallelPlugin, "fsdp_version"):
+        pytest.skip("is about FSDP2 on a device with a scaler of its own")
+    code = """
+        import accelerate
+        plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+        accelerator = accelerate.Accelerator(mixed_precision="fp16", fsdp_plugin=plugin)
+        print(accelerator.is_fsdp2, accelerator.scaler.is_enabled())
+    """
+    finished = _tiny.run_script(tmp_path, code, **_tiny.as_only_rank())
+    assert finished.stdout.split() == ["True", "True"], finished.stderr[-600:]
+
+
+@pytest.mark.fix("trainer-bf16")
+def test_transformers_knows_whether_the_device_has_bf16(device: torch.device, tmp_path: Path) -> None:
+    _tiny.needs_accelerator(device)
+    has_bf16 = _tiny.has_autocast(device, torch.bfloat16)
+    assert transformers.utils.is_torch_bf16_gpu_available() == has_bf16
+    if has_bf16:
+        assert _tiny.arguments(device, tmp_path, bf16=True).bf16
+
+
+@pytest.mark.fix("trainer-tf32")
+def test_the_tf32_flag_reaches_the_devices_own_switch(device: torch.device, tmp_path: Path) -> None:
+    _tiny.needs_accelerator(device)
+    has_tf32 = device.type == "mlu" or (device.type == "cuda" and torch.cuda.is_tf32_supported())
+    for wanted in (True, False):
+        assert _tiny.arguments(device, tmp_path, tf32=wanted).tf32 is wanted
+        if has_tf32:
+            assert getattr(torch.backends, device.type).matmul.allow_tf32 is wanted
+
+
+class _CopiedRotary(torch.nn.Module):
+    """Chooses the device for its full-precision region as remote code commonly does."""
+
+    def forward(self, positions: torch.Tensor) -> torch.Tensor:
+        kind = positions.device.type
+        with torch.autocast("cpu" if kind == "mps" else kind, enabled=False):
+            return (positions[:, None] @ torch.ones(1, 1, device=positions.device)).float().cos()
+
+
+@pytest.mark.fix("rotary-autocast")
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_remote_rotary_code_keeps_its_positions(device: torch.device, compiled: bool) -> None:
+    _tiny.needs_autocast(device, torch.bfloat16)
+    rotary: Any = _CopiedRotary()
+    if compiled:
+        rotary = torch.compile(rotary, backend="aot_eager", fullgraph=True)
+    positions = torch.arange(4096.0)
+    with torch.autocast(device.type, torch.bfloat16):
+        cosines = rotary(positions.to(device))
+        assert torch.is_autocast_enabled(device.type)
+    torch.testing.assert_close(cosines.cpu()[:, 0], positions.cos(), atol=1e-3, rtol=0)
+
+
+def test_llama_keeps_its_positions(device: torch.device) -> None:
+    _tiny.needs_autocast(device, torch.bfloat16)
+    rotary, positions = _tiny.llama().model.rotary_emb, torch.arange(4096)[None]
+    expected = rotary(torch.ones(1), positions)[0]
+    with torch.autocast(device.type, torch.bfloat16):
+        cosines = rotary.to(device)(torch.ones(1, device=device), positions.to(device))[0]
+    torch.testing.assert_close(cosines.cpu(), expected, atol=2e-3, rtol=0)
+
+
+def test_switching_off_the_cpus_autocast_leaves_the_devices_on(device: torch.device) -> None:
+    _tiny.needs_accelerator(device)
+    _tiny.needs_autocast(device, torch.float16)
+    with torch.autocast(device.type, torch.float16), torch.autocast("cpu", enabled=False):
+        assert torch.is_autocast_enabled(device.type)
+
+
+@pytest.mark.fix("full-precision-regions")
+def test_a_region_kept_out_of_mixed_precision_on_cuda_is_kept_out_here(device: torch.device) -> None:
+    from transformers.models.oneformer import modeling_oneformer as oneformer
+
+    _tiny.needs_accelerator(device)
+    _tiny.needs_autocast(device, torch.float16)
+    masks = torch.stack([torch.full((4, 4), -9.0), torch.full((4, 4), 9.0)])[None].to(device)
+    targets = [torch.stack([torch.ones(4, 4), torch.zeros(4, 4)]).to(device)]
+    classes, labels = torch.zeros(1, 2, 3, device=device), [torch.tensor([0, 1], device=device)]
+    square, seen = torch.ones(2, 2, device=device), []
+    cost = oneformer.pair_wise_dice_loss
+
+    def spy(*tensors: torch.Tensor) -> torch.Tensor:
+        seen.append((square @ square).dtype)
+        return cost(*tensors)
+
+    with pytest.MonkeyPatch.context() as watching, torch.autocast(device.type, torch.float16):
+        watching.setattr(oneformer, "pair_wise_dice_loss", spy)
+        matches = oneformer.OneFormerHungarianMatcher()(masks, classes, targets, labels)
+    assert seen == [torch.float32]
+    assert matches[0][1].tolist() == [1, 0]
+
+
+@pytest.mark.fix("autocast-queries")
+def test_nemotron_sees_the_devices_autocast(device: torch.device) -> None:
+    from transformers.models.nemotron.modeling_nemotron import NemotronLayerNorm1P
+
+    _tiny.needs_accelerator(device)
+    _tiny.needs_autocast(device, torch.float16)
+    with torch.autocast(device.type, torch.float16):
+        normalised = NemotronLayerNorm1P(4).to(device)(torch.ones(2, 4, device=device))
+    assert normalised.dtype == torch.float16  # as on CUDA
+
+
+@pytest.mark.fix("float64-on-cpu")
+def test_ibert_requantises_in_float64(device: torch.device) -> None:
+    from transformers.models.ibert.quant_modules import FixedPointMul
+
+    # Integers near 2**24 times a 31-bit mantissa: float32 gets the last digits wrong.
+    values = (torch.arange(64.0) * 65537 + 2**23).view(1, 1, -1)
+    inputs = (values, torch.ones(1), 32, torch.tensor([1.7]))
+    on_device = [value.to(device) if isinstance(value, torch.Tensor) else value for value in inputs]
+    result = FixedPointMul.apply(*on_device)
+    assert result.device.type == device.type
+    assert torch.equal(result.cpu(), FixedPointMul.apply(*inputs))
+
+
+@pytest.mark.fix("float64-on-cpu")
+def test_remote_code_keeps_its_float64_numbers_and_gradients(device: torch.device, tmp_path: Path) -> None:
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    source = """
+import torch
+
+class Phases(torch.nn.Module):
+    def forward(self, turns):
+        offsets = torch.arange(len(turns), dtype=torch.float64, device=turns.device) * 1e7
+        total = torch.zeros_like(turns)
+        total += (turns.double() + offsets).cos()
+        return total
+"""
+    (tmp_path / "phases.py").write_text(source, encoding="utf-8")
+    phases = get_class_from_dynamic_module("phases.Phases", tmp_path)()
+    on_cpu = torch.linspace(0, 1, 16).requires_grad_()
+    on_device = on_cpu.detach().clone().to(device).requires_grad_()
+    expected, result = phases(on_cpu), phases(on_device)
+    torch.autograd.backward([expected.sum(), result.sum()])
+    assert result.device.type == device.type
+    assert on_device.grad is not None
+    torch.testing.assert_close((result.cpu(), on_device.grad.cpu()), (expected, on_cpu.grad))
