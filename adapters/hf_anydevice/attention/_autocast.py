@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+from torch import Tensor
 
 
 def autocast_is_on(device: torch.device) -> bool:
@@ -17,3 +18,10 @@ def autocast_is_on(device: torch.device) -> bool:
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     # Even a disabled `torch.autocast` raises on a backend that lists no autocast dtypes.
     return torch.autocast(device.type, enabled=False) if autocast_is_on(device) else nullcontext()
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """The tensor as autocast would hand it to a matmul."""
+    if autocast_is_on(tensor.device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+    return tensor

@@ -40,7 +40,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, real_keys: Tensor 
     """Attention aligned bottom right. `real_keys` (B, Lk) is false at padding."""
     query_count, key_count = q.shape[1], k.shape[1]
     band = Band(key_count - query_count, options.left, options.right).simplified(query_count, key_count)
-    mask = None if real_keys is None else real_keys[:, None, None]
+    return _choose(q, k, v, band, None if real_keys is None else real_keys[:, None, None], options)
+
+
+def attend_under_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Options) -> Tensor:
+    """Attention with no band. The mask, boolean or additive, broadcasts to (B, H, Lq, Lk)."""
+    mask = mask[(None,) * (4 - mask.ndim)]
+    return _choose(q, k, v, Band(0, -1, -1), mask, options).out
+
+
+def _choose(q: Tensor, k: Tensor, v: Tensor, band: Band, mask: Tensor | None, options: Options) -> Result:
     if _forced != "tiled" and q.numel() > 0 and v.numel() > 0:
         lacking = what_sdpa_lacks(options)
         if lacking is None:

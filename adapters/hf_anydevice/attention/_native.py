@@ -56,16 +56,18 @@ def sdpa_attention(
     if _needs_dense_mask(band, mask):
         is_causal = False
         mask, blind = _dense_mask(band, mask, q.shape[1], k.shape[1], q.device)
+    elif mask is not None and mask.dtype != torch.bool:
+        mask = mask.to(q.dtype)
     query, key, value = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     group = q.shape[2] // k.shape[2]
     enable_gqa = group > 1
 
-    if only_fused and not _fuses(query, key, value, mask, options.dropout_p, is_causal, enable_gqa):
+    if only_fused and not fuses(query, key, value, mask, options.dropout_p, is_causal, enable_gqa):
         # Some fused kernels take no grouped heads. Ask with views before paying for the copies.
         if not enable_gqa:
             return None
         wide_key, wide_value = (x[:, :1].expand(-1, q.shape[2], -1, -1) for x in (key, value))
-        if not _fuses(query, wide_key, wide_value, mask, options.dropout_p, is_causal, False):
+        if not fuses(query, wide_key, wide_value, mask, options.dropout_p, is_causal, False):
             return None
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         enable_gqa = False
@@ -102,7 +104,7 @@ def _dense_mask(
     return visible | blind, blind
 
 
-def _fuses(
+def fuses(
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -1,11 +1,36 @@
-"""Rotary position embedding, for the tokens that join a KV cache."""
+"""Rotary position embedding, as flash_attn applies it."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from ._checks import check_device, check_tensor
+from ._checks import DENSE, PACKED, check_device, check_tensor, read_integers, read_lengths
+
+
+def apply_rotary_emb(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    inplace: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+) -> Tensor:
+    """`flash_attn.layers.rotary`'s function, for x (B, L, H, D), or (T, H, D) with `cu_seqlens`."""
+    check_tensor("x", x, DENSE if cu_seqlens is None else PACKED)
+    lengths = (
+        [x.shape[1]] * len(x) if cu_seqlens is None else read_lengths("cu_seqlens", cu_seqlens, len(x), x)
+    )
+    counts = torch.tensor(lengths, dtype=torch.int64, device="cpu")
+    if isinstance(seqlen_offsets, Tensor):
+        seqlen_offsets = read_integers("seqlen_offsets", seqlen_offsets, ("batch",), x)
+    shifts = (seqlen_offsets - counts.cumsum(0) + counts).repeat_interleave(counts)
+    positions = torch.arange(len(shifts), device="cpu") + shifts
+    check_tables(cos, sin, x, int(positions.max()) + 1 if len(positions) else 0)
+    turned = rotate(x.flatten(0, -3)[None], cos, sin, positions[None], interleaved).view(x.shape)
+    return x.copy_(turned) if inplace else turned
 
 
 def check_tables(cos: Tensor, sin: Tensor, q: Tensor, positions_needed: int) -> None:

@@ -5,12 +5,19 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._autocast import autocast_is_on
+from ._autocast import autocast
 from ._checks import DENSE, check_batch, check_device, check_qkv, check_sinks, check_softcap, check_tensor
 from ._problem import Band, Options
-from ._tiled import tiled_attention
+from ._tiled import device_tile_bytes, tiled_attention
 
 _NAMES = ("query", "key", "value")
+_LONG = 1024
+
+
+def is_long(query_count: int, key_count: int, matrices: int, device: torch.device) -> bool:
+    """Whether so many score matrices are worth not building: one is large, or together they outgrow a tile."""
+    scores = query_count * key_count
+    return scores >= _LONG**2 or scores * matrices * torch.float32.itemsize > device_tile_bytes(device)
 
 
 def tiled_sdpa(
@@ -33,7 +40,7 @@ def tiled_sdpa(
     """
     for name, tensor in zip(_NAMES, (query, key, value), strict=True):
         check_tensor(name, tensor, ("batch", "heads", "length", "head_dim"))
-    q, k, v = (_autocast(tensor).transpose(1, 2) for tensor in (query, key, value))
+    q, k, v = (autocast(tensor).transpose(1, 2) for tensor in (query, key, value))
     check_qkv(q, k, v, DENSE, DENSE, _NAMES)
     batch, query_count, heads, head_dim = q.shape
     if k.shape[0] == 1:
@@ -53,12 +60,6 @@ def tiled_sdpa(
     options = Options(scale, softcap=float(softcap), dropout_p=float(dropout_p), sinks=sinks)
     band = Band(offset=0, left=-1, right=0 if is_causal else -1)
     return tiled_attention(q, k, v, band, attn_mask, options).out.transpose(1, 2)
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    if autocast_is_on(tensor.device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
-    return tensor
 
 
 def _read_mask(mask: Tensor, scores_shape: tuple[int, ...], q: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ device's total memory, never on what is free, so a run repeats exactly.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ def choose_limits(q: Tensor, k: Tensor, band: Band, dtype: torch.dtype) -> Limit
         if banded:
             queries = min(queries, max(_CPU_NARROWEST_BAND_ROWS, width // 16))
     else:
-        scores = _device_tile_bytes(q.device) // dtype.itemsize
+        scores = device_tile_bytes(q.device) // dtype.itemsize
         slab_size = scores
         queries = max(scores // (batch * heads * width), min(_DEVICE_ROWS, math.isqrt(scores) // group))
         if banded:
@@ -91,9 +92,10 @@ def choose_limits(q: Tensor, k: Tensor, band: Band, dtype: torch.dtype) -> Limit
     return Limits(min(slab_heads, batch * key_heads), queries, keys)
 
 
-def _device_tile_bytes(device: torch.device) -> int:
+@functools.cache
+def device_tile_bytes(device: torch.device) -> int:
     backend = backends.for_device(device)
-    memory = _MEMORY_IF_UNKNOWN if backend is None else backend.total_memory(device)
+    memory = (None if backend is None else backend.total_memory(device)) or _MEMORY_IF_UNKNOWN
     return min(max(memory // _TILES_IN_MEMORY, _SMALLEST_TILE_BYTES), _LARGEST_TILE_BYTES)
 
 

@@ -1,0 +1,146 @@
+"""Makes transformers accept `flash_attention_2`, and hands it our functions when it asks for flash_attn's."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from contextlib import suppress
+from typing import Any
+
+from packaging.version import Version
+
+from ... import attention
+from ...attention import _stand_in, bert_padding
+from ...patching import Original, Patcher
+from . import _flash_imports
+
+FLASH = "flash_attention_2"
+# A model that lists its kernels needs more than flash_attn 2 has. This one adds sinks, which we have too.
+_KERNEL_WITH_SINKS = "flash_attention_4"
+
+
+def stands_in() -> bool:
+    """May start the driver."""
+    from transformers.utils import is_flash_attn_2_available
+
+    return not (is_flash_attn_2_available() and _flash_imports.real_one_imports())
+
+
+def serve_flash_attention(modeling_utils: Any, patch: Patcher, backend_name: str | None) -> None:
+    flash_utils = importlib.import_module("transformers.modeling_flash_attention_utils")
+    if hasattr(flash_utils, "_lazy_imports"):
+        _serve_loader(flash_utils, patch)
+        _accept_name(modeling_utils, flash_utils, patch, backend_name)
+    else:
+        _serve_attention_classes(modeling_utils, flash_utils, patch)
+
+
+def _serve_loader(flash_utils: Any, patch: Patcher) -> None:
+    functions: list[Any] = [attention.flash_attn_func, attention.flash_attn_varlen_func]
+    if hasattr(flash_utils, "_flash_with_kvcache_fn"):
+        functions.append(attention.flash_attn_with_kvcache)
+
+    @patch.around(flash_utils, "_lazy_imports")
+    def _(original: Original, implementation: Any, *arguments: Any, **options: Any) -> Any:
+        if implementation in (FLASH, None) and stands_in():
+            return (*functions, bert_padding.pad_input, bert_padding.unpad_input)
+        return original(implementation, *arguments, **options)
+
+    def unload() -> None:
+        if flash_utils._flash_fn is attention.flash_attn_func:
+            for name in {"_flash_fn", "_process_flash_kwargs_fn", "_loaded_implementation"} & vars(
+                flash_utils
+            ).keys():
+                setattr(flash_utils, name, None)
+
+    patch.on_undo(unload)
+
+
+def _accept_name(modeling_utils: Any, flash_utils: Any, patch: Patcher, backend_name: str | None) -> None:
+    def is_ours(model: Any, name: str | None) -> bool:
+        if name != FLASH or not (
+            model._supports_flash_attn or getattr(model, "_supports_flash_attn_2", False)
+        ):
+            return False
+        kernels = getattr(model, "_compatible_flash_implementations", None) or [FLASH]
+        return (FLASH in kernels or _KERNEL_WITH_SINKS in kernels) and stands_in()
+
+    def hub_has_kernel() -> bool:
+        kernel = getattr(flash_utils, "FLASH_ATTN_KERNEL_FALLBACK", {}).get(FLASH)
+        devices = getattr(flash_utils, "FLASH_ATTN_KERNEL_DEVICES", {}).get(kernel, ())
+        return backend_name in devices and modeling_utils.is_kernels_available()
+
+    @patch.around(modeling_utils.PreTrainedModel, "get_correct_attn_implementation")
+    def _(
+        original: Original, model: Any, requested_attention: str | None, *arguments: Any, **options: Any
+    ) -> str:
+        if not is_ours(model, requested_attention):
+            return original(model, requested_attention, *arguments, **options)
+        return _prepare(model, flash_utils, patch)
+
+    @patch.around(modeling_utils.PreTrainedModel, "_check_and_adjust_attn_implementation")
+    def _(
+        original: Original, model: Any, attn_implementation: str | None, *arguments: Any, **options: Any
+    ) -> str:
+        if not is_ours(model, attn_implementation):
+            return original(model, attn_implementation, *arguments, **options)
+        if hub_has_kernel():
+            with suppress(Exception):  # offline, or no build for this torch
+                return original(model, attn_implementation, *arguments, **options)
+        return _prepare(model, flash_utils, patch)
+
+
+def _prepare(model: Any, flash_utils: Any, patch: Patcher) -> str:
+    if hasattr(sys.modules.get(type(model).__module__), "ModernBertUnpaddedRotaryEmbedding"):
+        # Its flash path is built on flash_attn's Triton classes. Its sdpa path means the same.
+        return "sdpa"
+    _invite_modules(type(model), patch)
+    if hasattr(flash_utils, "_loaded_implementation"):
+        flash_utils.lazy_import_flash_attention(FLASH)
+    else:
+        flash_utils.lazy_import_flash_attention(FLASH, force_import=True)
+    return FLASH
+
+
+def _serve_attention_classes(modeling_utils: Any, flash_utils: Any, patch: Patcher) -> None:
+    """Before the attention interface, flash_attn was imported once, and each model had a class for it."""
+
+    @patch.around(modeling_utils.PreTrainedModel, "_check_and_enable_flash_attn_2")
+    def _(original: Original, cls: Any, config: Any, *arguments: Any, **options: Any) -> Any:
+        if not (cls._supports_flash_attn_2 and stands_in()):
+            return original(cls, config, *arguments, **options)
+        if not hasattr(flash_utils, "flash_attn_func"):
+            _flash_imports.invite(flash_utils, patch)
+            patch.set(flash_utils, "unpad_input", lambda *tensors: bert_padding.unpad_input(*tensors)[:4])
+            for name in ("flash_attn_func", "flash_attn_varlen_func"):
+                patch.set(flash_utils, name, _with_eager_window(getattr(attention, name)))
+        _invite_modules(cls, patch)
+        if not options.get("hard_check_only"):
+            config._attn_implementation = FLASH
+        return config
+
+
+def _with_eager_window(function: Original) -> Original:
+    """These releases ask for a window that is one token wider than the same model's under eager."""
+
+    def attend(*arguments: Any, window_size: tuple[int, int] = (0, 0), **options: Any) -> Any:
+        return function(*arguments, window_size=(window_size[0] - 1, window_size[1] - 1), **options)
+
+    return attend
+
+
+def _invite_modules(cls: type, patch: Patcher) -> None:
+    """The model's own modules, and the library's that it may be built from."""
+    packages = {base.__module__.rpartition(".")[0] for base in cls.__mro__}
+    remote = tuple(f"{package}." for package in packages if package.startswith("transformers_modules"))
+    for name, module in list(sys.modules.items()):
+        is_model = name.startswith("transformers.models.") and ".modeling_" in name
+        if name.startswith(remote) or (is_model and any("is_flash_attn" in key for key in vars(module))):
+            _flash_imports.invite(module, patch)
+            # Gemma 2 leaves its softcap out unless this says yes.
+            if vars(module).get("is_flash_attn_greater_or_equal", _is_at_least) is not _is_at_least:
+                patch.set(module, "is_flash_attn_greater_or_equal", _is_at_least)
+
+
+def _is_at_least(library_version: str) -> bool:
+    return Version(_stand_in.VERSION) >= Version(library_version)

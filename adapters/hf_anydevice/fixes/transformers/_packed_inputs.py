@@ -1,0 +1,177 @@
+"""Finds where samples start in a batch, from whichever arguments mark them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...attention._checks import read_lengths
+
+# Position ids can mark samples too, but these have no other use.
+BOUNDARY_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "mems", "state", "past_buckets_states")
+
+
+class Marks(NamedTuple):
+    tokens: Tensor  # ids (B, L) or embeddings (B, L, hidden)
+    position_ids: Tensor | None
+    attention_mask: Tensor | None
+    cu_seq_lens: Tensor | None
+    seq_idx: Tensor | None
+
+
+class Packing(NamedTuple):
+    """The batch, row after row, as spans. Padding between or beside samples makes spans of its own."""
+
+    shape: tuple[int, int]
+    lengths: list[int]
+    # (B, L) on the host: masked tokens within a sample, if there are any.
+    holes: Tensor | None
+    position_ids: Tensor | None
+
+    def starts(self) -> list[int]:
+        return [0, *accumulate(self.lengths)][:-1]
+
+    def numbers(self) -> Tensor:
+        """(B, L) on the host: the span of each token."""
+        return torch.repeat_interleave(torch.tensor(self.lengths, device="cpu")).view(self.shape)
+
+    def places(self) -> Tensor:
+        """(B, L) on the host: each token's place in its span."""
+        firsts = torch.tensor(self.starts(), device="cpu")[self.numbers()]
+        return torch.arange(firsts.numel(), device="cpu").view(self.shape) - firsts
+
+
+def tokens_of(arguments: Mapping[str, Any]) -> Tensor | None:
+    for name, rank in (("input_ids", 2), ("inputs_embeds", 3)):
+        tokens = arguments.get(name)
+        if isinstance(tokens, Tensor) and tokens.ndim == rank:
+            return tokens
+    return None
+
+
+def caches_of(arguments: Mapping[str, Any]) -> list[Any]:
+    return [arguments[name] for name in _CACHE_ARGUMENTS if arguments.get(name) is not None]
+
+
+def read_marks(arguments: Mapping[str, Any]) -> Marks | None:
+    """None where shapes alone show that the call is not packed. Reads nothing from the device."""
+    tokens = tokens_of(arguments)
+    if tokens is None or tokens.shape[0] == 0 or tokens.shape[1] < 2:
+        return None
+    mask, bounds = arguments.get("attention_mask"), arguments.get("cu_seq_lens_q")
+    # Whoever builds a full mask has said who sees whom, and a longer one covers a cache.
+    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == tokens.shape[:2]):
+        return None
+    positions, numbers = (
+        _per_token(arguments.get("position_ids"), tokens),
+        _per_token(arguments.get("seq_idx"), tokens),
+    )
+    if positions is None and numbers is None and bounds is None:
+        return None
+    if not all(_is_empty(cache) for cache in caches_of(arguments)):
+        return None
+    return Marks(tokens, positions, mask, bounds, numbers)
+
+
+def find_packing(marks: Marks) -> Packing | None:
+    """None unless a row holds more than one sample. Waits for the device."""
+    rows, width = marks.tokens.shape[:2]
+    real = torch.ones(rows * width, dtype=torch.bool, device="cpu")
+    if marks.attention_mask is not None:
+        real = marks.attention_mask.cpu().flatten() != 0
+    kept = real.nonzero().flatten()
+
+    def at_kept(tensor: Tensor) -> Tensor:
+        return tensor.cpu().expand(rows, width).flatten()[kept]
+
+    # Whether each real token but the first starts a sample.
+    starts_row = (kept // width).diff() != 0
+    starts = starts_row.clone()
+    if marks.position_ids is not None and len(kept):
+        # Not any step other than 1: some methods skip positions, or give an image's tokens the same one.
+        positions = at_kept(marks.position_ids)
+        starts |= (positions.diff() < 0) | (positions[1:] == positions.min())
+    if marks.seq_idx is not None:
+        starts |= at_kept(marks.seq_idx).diff() != 0
+    if marks.cu_seq_lens is not None:
+        starts |= _numbers_by_bounds(marks.cu_seq_lens, kept, rows * width, marks.tokens).diff() != 0
+    if torch.equal(starts, starts_row):
+        return None
+
+    firsts = [int(kept[0]), *kept[1:][starts].tolist()]
+    stops = [*(kept[:-1][starts] + 1).tolist(), int(kept[-1]) + 1]
+    cuts = sorted({*firsts, *stops, *range(0, rows * width + 1, width)})
+    holes = None
+    if sum(stops) - sum(firsts) > len(kept):
+        holes = torch.zeros_like(real)
+        for first, stop in zip(firsts, stops, strict=True):
+            holes[first:stop] = ~real[first:stop]
+        holes = holes.view(rows, width)
+    return Packing((rows, width), [stop - first for first, stop in pairwise(cuts)], holes, marks.position_ids)
+
+
+def _numbers_by_bounds(bounds: Tensor, kept: Tensor, count: int, tokens: Tensor) -> Tensor:
+    bounds = torch.as_tensor(bounds).flatten().cpu()
+    lengths = read_lengths("cu_seq_lens_q", bounds, None, tokens)
+    numbers = torch.repeat_interleave(torch.tensor(lengths, dtype=torch.int64, device="cpu"))
+    if len(numbers) == len(kept):  # the bounds count real tokens alone
+        return numbers
+    if len(numbers) > count or (len(kept) and len(numbers) <= kept[-1]):
+        raise ValueError(f"cu_seq_lens_q ends at {len(numbers)}, but the batch has {count} tokens")
+    return numbers[kept]
+
+
+def _per_token(given: Any, tokens: Tensor) -> Tensor | None:
+    if not isinstance(given, Tensor) or given.ndim not in (1, 2) or given.shape[-1] != tokens.shape[1]:
+        return None
+    return given if given.ndim == 1 or given.shape[0] == 1 or given.shape[0] == tokens.shape[0] else None
+
+
+def _is_empty(cache: Any) -> bool:
+    if isinstance(cache, tuple | list):
+        return not any(layer is not None for layer in cache)
+    if not hasattr(cache, "get_seq_length"):
+        return False
+    try:
+        length = cache.get_seq_length()
+    except ValueError:  # it holds only recurrent state
+        return False
+    # A static cache counts on the device, and a compiled graph cannot ask.
+    return not (isinstance(length, Tensor) and torch.compiler.is_compiling()) and bool(length == 0)
+
+
+def _sample_numbers(
+    tokens: Tensor,
+    position_ids: Tensor | None,
+    attention_mask: Tensor | None,
+    cu_seq_lens: Tensor | None,
+    seq_idx: Tensor | None,
+    refusal: str,
+) -> Tensor:
+    packing = find_packing(Marks(tokens, position_ids, attention_mask, cu_seq_lens, seq_idx))
+    if packing is None:
+        return _no_samples(tokens)
+    if refusal:
+        raise ValueError(refusal)
+    return torch.stack((packing.numbers(), packing.places())).to(tokens.device)
+
+
+def _no_samples(tokens: Tensor, *_: object) -> Tensor:
+    places = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape[0], -1)
+    return torch.stack((torch.zeros_like(places), places))
+
+
+# For compiled graphs, which cannot branch on values: (2, B, L), each token's span and its place in it.
+torch.library.define(
+    "hf_anydevice::sample_numbers",
+    "(Tensor tokens, Tensor? position_ids, Tensor? attention_mask, Tensor? cu_seq_lens, Tensor? seq_idx, "
+    "str refusal) -> Tensor",
+    tags=(torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else (),
+)
+torch.library.impl("hf_anydevice::sample_numbers", "default", _sample_numbers)
+torch.library.register_fake("hf_anydevice::sample_numbers", _no_samples)
