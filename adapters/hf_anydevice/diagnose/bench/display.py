@@ -1,0 +1,125 @@
+"""The benchmark's results, as a chart and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .results import Measurement, Plan, Verdict, baseline_for, verdicts
+
+_TASK_NAMES = {"train": "Training", "generate": "Generation"}
+_BAR_WIDTH = 14
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    device: str
+    device_name: str
+    is_simulated: bool
+    cpu_threads: int
+    versions: dict[str, str]
+    measurements: Sequence[Measurement]
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [] if self.is_simulated else verdicts(self.measurements)
+
+    @property
+    def caveat(self) -> str:
+        if self.is_simulated:
+            return f"The {self.device} device is simulated on the CPU: these times mean nothing."
+        if self.device == "cpu":
+            return "No device was found, so only the CPU was measured. `hf-anydevice doctor` may say why."
+        return ""
+
+
+def as_json(run: Run) -> dict[str, Any]:
+    return {
+        "format": 1,
+        "model": run.plan.model,
+        "length": run.plan.length,
+        "device": run.device,
+        "device_name": run.device_name,
+        "simulated": run.is_simulated,
+        "caveat": run.caveat or None,
+        "cpu_threads": run.cpu_threads,
+        "versions": run.versions,
+        "measurements": [
+            {
+                **dataclasses.asdict(measurement.case),
+                "seconds": measurement.seconds,
+                "median_seconds": measurement.median if measurement.seconds else None,
+                "spread": measurement.spread if measurement.seconds else None,
+                "tokens_per_second": measurement.tokens_per_second if measurement.seconds else None,
+                "peak_bytes": measurement.peak_bytes,
+                "limit": measurement.limit or None,
+                "error": measurement.error or None,
+            }
+            for measurement in run.measurements
+        ],
+        "verdicts": [dataclasses.asdict(verdict) for verdict in run.verdicts],
+    }
+
+
+def show(run: Run, console: Console) -> None:
+    against = "" if run.device == "cpu" else f"{run.device_name} against "
+    console.print(
+        Text(f"{run.plan.model}, {run.plan.length} tokens: {against}CPU (threads: {run.cpu_threads})")
+    )
+    for task, group in itertools.groupby(run.measurements, key=lambda measurement: measurement.case.task):
+        measurements = list(group)
+        console.print(Text(f"\n{_TASK_NAMES[task]}", "bold"))
+        console.print(_chart(measurements, "#" if console.options.ascii_only else "█"))
+        for sentence in dict.fromkeys(map(_excuse, measurements)):
+            if sentence:
+                console.print(Text(sentence, "yellow"))
+        for verdict in run.verdicts:
+            if verdict.task == task:
+                console.print(Text(_sentence(verdict, run.device)))
+    if run.caveat:
+        console.print(Text(f"\n{run.caveat}", "bold yellow"))
+
+
+def _chart(measurements: Sequence[Measurement], block: str) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
+    for heading in ("Batch", "Where", "ms/step", "Spread", "Peak MiB", "Tokens/s", "", "vs CPU"):
+        table.add_column(heading, justify="left" if heading in ("Where", "") else "right", no_wrap=True)
+    fastest = max((each.tokens_per_second for each in measurements if each.seconds), default=1)
+    for measurement in measurements:
+        case = measurement.case
+        labels = str(case.batch_size), f"{case.device} {case.dtype}"
+        if not measurement.seconds:
+            table.add_row(*labels, "-")
+            continue
+        baseline = None if case.device == "cpu" else baseline_for(measurement, measurements)
+        length = max(1, round(_BAR_WIDTH * measurement.tokens_per_second / fastest))
+        table.add_row(
+            *labels,
+            f"{measurement.median * 1000:,.1f}",
+            f"{measurement.spread:.0%}",
+            f"{(measurement.peak_bytes or 0) / 2**20:,.0f}",
+            f"{measurement.tokens_per_second:,.0f}",
+            Text(block * length, "dim" if case.device == "cpu" else "cyan"),
+            f"{baseline.median / measurement.median:.2f}x" if baseline else "",
+        )
+    return table
+
+
+def _excuse(measurement: Measurement) -> str:
+    case, reason = measurement.case, measurement.limit or measurement.error
+    return reason and f"{case.device} {case.dtype}, batch size {case.batch_size}: {reason}"
+
+
+def _sentence(verdict: Verdict, device: str) -> str:
+    figure = f"{verdict.speedup:.2f} times the CPU's speed at {verdict.batch_size}"
+    if verdict.wins_from is None:
+        return f"{device} {verdict.dtype} does not win at the largest batch size ({figure})."
+    return f"{device} {verdict.dtype} wins from batch size {verdict.wins_from} ({figure})."

@@ -1,0 +1,76 @@
+"""Finds what is wrong with this machine's set-up. This process never imports torch, and changes nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import platform
+import re
+from dataclasses import dataclass
+
+from ... import __version__
+from .._simulation import is_simulated
+from .checks import amd, apple, cambricon, outcome, portable, settings
+from .checks.amd_cards import cards_of
+from .evidence import Evidence
+from .finding import Finding
+from .machine import Machine
+from .packages import torch_build, version_of
+from .privacy import scrub
+from .trial import Trial, run_trial
+
+__all__ = ["Machine", "Report", "examine"]
+
+# Causes come before the trial's outcome, which is often only their symptom.
+_CHECKS = (settings, apple, amd, cambricon, portable, outcome)
+_PACKAGES = ("transformers", "accelerate", "torch_mlu", "torchvulkan", "pytorch_ocl")
+# Listed by name, so that no token or password is ever shown.
+_SHOWN_VARIABLES = re.compile(
+    r"HF_ANYDEVICE(_DEVICE|_REDIRECT|_SIMULATE|_SKIP)?|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|NEUWARE_HOME"
+    r"|HSA_(OVERRIDE_GFX_VERSION(_\d+)?|ENABLE_DXG_DETECTION)|TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
+    r"|PYTORCH_(ENABLE_MPS_FALLBACK|MPS_\w+_WATERMARK_RATIO|\w*ALLOC_CONF)|ENABLE_FALLBACK_TO_CPU"
+    r"|VK_DRIVER_FILES|VK_ICD_FILENAMES|OCL_ICD_VENDORS"
+)
+
+
+@dataclass(frozen=True)
+class Report:
+    facts: dict[str, str]
+    findings: list[Finding]
+
+    @property
+    def problem_count(self) -> int:
+        return sum(finding.level == "problem" for finding in self.findings)
+
+
+def examine(machine: Machine, seconds_per_step: float) -> Report:
+    torch = torch_build(machine)
+    return report_on(Evidence(machine, torch, run_trial(machine, seconds_per_step) if torch else Trial()))
+
+
+def report_on(evidence: Evidence) -> Report:
+    findings = dict.fromkeys(finding for module in _CHECKS for finding in module.check(evidence))
+    return Report(
+        {name: scrub(value) for name, value in _facts(evidence).items()},
+        [dataclasses.replace(finding, message=scrub(finding.message)) for finding in findings],
+    )
+
+
+def _facts(evidence: Evidence) -> dict[str, str]:
+    machine, torch, trial = evidence.machine, evidence.torch, evidence.trial
+    device = trial.device if trial.device_name == trial.device else f"{trial.device} ({trial.device_name})"
+    facts = {
+        "hf-anydevice": __version__,
+        "system": machine.describe(),
+        "python": platform.python_version(),
+        "torch": torch and torch.version,
+        "ROCm": torch and torch.hip,
+        "CUDA": torch and torch.cuda,
+        **{package: version_of(machine, package) for package in _PACKAGES},
+        "AMD cards": ", ".join([card.target or "unknown" for card in cards_of(machine)] or trial.targets),
+        "device": f"simulated {device}" if device and is_simulated() else device,
+    }
+    variables = {
+        name: value for name, value in sorted(os.environ.items()) if _SHOWN_VARIABLES.fullmatch(name)
+    }
+    return {name: value for name, value in facts.items() if value} | variables

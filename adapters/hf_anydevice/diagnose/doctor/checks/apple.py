@@ -1,0 +1,116 @@
+"""Macs: the right Python, a macOS that torch still serves, and the variables that Metal's allocator reads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from ..evidence import Evidence
+from ..finding import Finding, problem, warning
+from ..machine import Machine
+from ..packages import PIP, REMOVE_TORCH, release_of
+
+_HIGH, _LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
+_DEFAULT_RATIOS = {_HIGH: 1.7, _LOW: 1.4}
+_LARGEST_RATIO = 2.0
+_FALLBACK = "PYTORCH_ENABLE_MPS_FALLBACK"
+_TORCH_FOR_MACOS_13 = f'{PIP} install "torch==2.8.*"'
+
+
+def torch_for(machine: Machine) -> str | None:
+    return (
+        _TORCH_FOR_MACOS_13
+        if release_of(machine.macos)[:1] == (13,) and machine.processor == "arm64"
+        else None
+    )
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    is_mac = evidence.machine.system == "Darwin"
+    if is_mac:
+        yield from _platform(evidence)
+    if is_mac or evidence.trial.backend == "mps":
+        yield from _watermarks()
+        yield from _fallback()
+
+
+def _platform(evidence: Evidence) -> Iterator[Finding]:
+    machine, torch, trial = evidence.machine, evidence.torch, evidence.trial
+    macos = release_of(machine.macos)
+    if machine.is_under_rosetta:
+        yield problem(
+            "rosetta",
+            "This is an Intel Python, translated by Rosetta, and torch for Intel Macs ended at 2.2.2. "
+            "Make an environment with a native Python, here Homebrew's, and install everything again in it.",
+            "arch -arm64 /opt/homebrew/bin/brew install python",
+            "arch -arm64 /opt/homebrew/bin/python3 -m venv .venv-arm64",
+            "source .venv-arm64/bin/activate",
+        )
+    elif machine.processor == "x86_64":
+        yield warning(
+            "intel-mac", "torch for Intel Macs ended at 2.2.2, which transformers 5 does not accept."
+        )
+    elif trial.device == "cpu" and not trial.backend:
+        yield problem(
+            "wheel",
+            "This torch was built without MPS. PyPI's build has it.",
+            REMOVE_TORCH,
+            torch_for(machine) or f"{PIP} install torch",
+        )
+
+    if not macos or macos >= (14, 0):
+        return
+    if macos < (13, 0) and not trial.reached_device:
+        yield problem(
+            "macos",
+            f"torch no longer reaches the GPU on macOS {machine.macos}. Upgrade to macOS 14 or later.",
+            "softwareupdate --list-full-installers",
+        )
+    elif torch is not None and torch.release >= (2, 9):
+        yield problem(
+            "macos",
+            f"From 2.9 torch needs macOS 14 to reach the GPU, and this is torch {torch.version} on macOS "
+            f"{machine.macos}. Upgrade macOS, or go back to torch 2.8.",
+            _TORCH_FOR_MACOS_13,
+        )
+    else:
+        yield warning("macos", f"On macOS {machine.macos} the GPU has no bfloat16. It came with macOS 14.")
+
+
+def _watermarks() -> Iterator[Finding]:
+    ratios = {name: _ratio(os.environ.get(name, str(default))) for name, default in _DEFAULT_RATIOS.items()}
+    high, low = ratios[_HIGH], ratios[_LOW]
+    if high is None or low is None:
+        for name in (name for name, ratio in ratios.items() if ratio is None):
+            yield problem(
+                "mps-memory", f"{name} takes a number from 0 to 2, not {os.environ[name]!r}.", f"unset {name}"
+            )
+    elif high == 0:
+        yield warning(
+            "mps-memory",
+            f"{_HIGH}=0 lifts the memory limit, so a model that is too large can freeze the Mac.",
+            f"unset {_HIGH}",
+        )
+    elif low > high:
+        yield problem(
+            "mps-memory",
+            f"The low watermark ({low:g}) is above the high one ({high:g}), so the first allocation fails.",
+            f"export {_LOW}={0.8 * high:g}",
+        )
+
+
+def _ratio(text: str) -> float | None:
+    try:
+        return float(text) if 0 <= float(text) <= _LARGEST_RATIO else None
+    except ValueError:
+        return None
+
+
+def _fallback() -> Iterator[Finding]:
+    if (value := os.environ.get(_FALLBACK, "0")) != "0":
+        reading = "is on" if value == "1" else f"is {value!r}, which torch takes for on"
+        yield warning(
+            "mps-fallback",
+            f"{_FALLBACK} {reading}. It is not needed: hf-anydevice runs missing operators on the CPU.",
+            f"unset {_FALLBACK}",
+        )

@@ -1,0 +1,104 @@
+"""What came of the trial: whether torch loads, the device computes and the fixes apply."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+from ..._simulation import is_simulated
+from ..evidence import Evidence
+from ..finding import Finding, ok, problem, warning
+from ..packages import PIP, version_of
+from ..trial import COMPUTE, DEVICE, FIXES, IMPORT, Trial
+from . import amd, apple, cambricon
+
+# Wide enough for TF32, far too narrow for a wrong kernel.
+_LARGEST_ERROR = 0.01
+# How the start-up hook refuses a wrong HF_ANYDEVICE_SIMULATE.
+_REFUSED = "status 2: hf-anydevice: "
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    trial = evidence.trial
+    if evidence.torch is None:
+        yield problem("torch", "torch is not installed.", _install_torch(evidence))
+    elif IMPORT in trial.failures:
+        yield _import_failure(evidence, trial.failures[IMPORT])
+    else:
+        yield _device(trial)
+        yield from _fixes(trial)
+    if missing := [name for name in ("transformers", "accelerate") if not version_of(evidence.machine, name)]:
+        yield warning(
+            "libraries", f"Not installed: {', '.join(missing)}.", f"{PIP} install {' '.join(missing)}"
+        )
+
+
+def _install_torch(evidence: Evidence) -> str:
+    for kind in (apple, cambricon, amd):
+        if command := kind.torch_for(evidence.machine):
+            return command
+    return f"{PIP} install torch"
+
+
+def _import_failure(evidence: Evidence, failure: str) -> Finding:
+    if is_simulated() and _REFUSED in failure:
+        reason = failure.partition(_REFUSED)[2]
+        return problem("variable", f"HF_ANYDEVICE_SIMULATE: {reason}", "unset HF_ANYDEVICE_SIMULATE")
+    if evidence.trial.timed_out:
+        return problem(
+            "torch",
+            f"`import torch` gave {failure}. On a slow disk, allow more time.",
+            "hf-anydevice doctor --timeout 600",
+        )
+    return problem(
+        "torch",
+        f"`import torch` fails: {_sentence(failure)} If nothing else here explains it, install it afresh.",
+        f"{PIP} uninstall --yes torch",
+        _install_torch(evidence),
+    )
+
+
+def _device(trial: Trial) -> Finding:
+    for step in (DEVICE, COMPUTE):
+        if step in trial.failures:
+            name = trial.device or trial.backend or "the device"
+            return problem(
+                "device", f"Trying {name} failed while {step}: {_sentence(trial.failures[step])}"
+            )
+    # Written so that NaN is wrong too.
+    if wrong := [dtype for dtype, error in trial.errors.items() if not error <= _LARGEST_ERROR]:
+        return problem(
+            "device",
+            f"{trial.device} gets a matrix product wrong in {' and '.join(wrong)}. Do not trust its results.",
+        )
+    if trial.device == "cpu":
+        return ok("device", "torch works, and finds no device but the CPU.")
+    return ok(
+        "device", f"{trial.device} multiplies matrices as the CPU does, in {' and '.join(trial.errors)}."
+    )
+
+
+def _fixes(trial: Trial) -> Iterator[Finding]:
+    if FIXES in trial.failures:
+        yield problem(
+            "libraries",
+            f"transformers or accelerate cannot be imported: {_sentence(trial.failures[FIXES])}",
+            f"{PIP} check",
+        )
+    failed = [fix for fix in trial.fixes if fix["state"] == "failed"]
+    for fix in failed:
+        yield problem(
+            "fixes",
+            f"The fix {fix['name']} could not be applied: {_sentence(fix['reason'])} "
+            "If the newest release fails too, please report it with this output.",
+            f"{PIP} install --upgrade hf-anydevice",
+        )
+    if trial.fixes and not failed:
+        states = collections.Counter(fix["state"] for fix in trial.fixes)
+        yield ok(
+            "fixes", f"Fixes: {', '.join(f'{count} {state}' for state, count in sorted(states.items()))}."
+        )
+
+
+def _sentence(text: str) -> str:
+    return f"{text.rstrip('. ')}."

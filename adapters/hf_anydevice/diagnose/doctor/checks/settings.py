@@ -1,0 +1,44 @@
+"""This package's own variables."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Iterator
+
+from .... import _variables
+from ...._messages import UsageError
+from ....fixes import catalogue
+from ..._simulation import is_simulated
+from ..evidence import Evidence
+from ..finding import Finding, problem, warning
+
+_SWITCHES = ("HF_ANYDEVICE", "HF_ANYDEVICE_REDIRECT")
+_KNOWN = (*_SWITCHES, "HF_ANYDEVICE_DEVICE", "HF_ANYDEVICE_SIMULATE", "HF_ANYDEVICE_SKIP")
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for name in sorted(os.environ):
+        if re.fullmatch(r"HF_?ANY_?DEVICE\w*", name, re.IGNORECASE | re.ASCII) and name not in _KNOWN:
+            (nearest,) = difflib.get_close_matches(name.upper(), _KNOWN, n=1, cutoff=0)
+            yield warning("variable", f"Nothing reads {name}. Did you mean {nearest}?", f"unset {name}")
+    for name in _SWITCHES:
+        value = os.environ.get(name, "").strip().lower()
+        if value not in ("", *_variables._ON, *_variables._OFF):
+            yield problem("variable", f"{name} takes 1 or 0, not {value!r}.", f"unset {name}")
+        elif name == "HF_ANYDEVICE" and value in _variables._OFF:
+            yield warning("variable", f"{name}={value} turns every fix off.", f"unset {name}")
+    try:
+        _variables.check_skipped_fixes([fix.name for fix in catalogue()])
+    except UsageError as error:
+        yield problem("variable", str(error), "unset HF_ANYDEVICE_SKIP")
+    if refusal := evidence.trial.refusal:
+        without_referral = re.sub(r" `hf-anydevice doctor`[^.]*\.", "", refusal)
+        yield problem("variable", without_referral, "unset HF_ANYDEVICE_DEVICE")
+    if is_simulated():
+        yield warning(
+            "simulated",
+            "The device is simulated on the CPU, so nothing here speaks of this machine's own hardware.",
+            "unset HF_ANYDEVICE_SIMULATE",
+        )

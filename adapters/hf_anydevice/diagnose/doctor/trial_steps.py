@@ -1,0 +1,106 @@
+"""The child's side of the trial. It reports as it goes, because any line may be its last."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import importlib.util
+import json
+import os
+from typing import Any
+
+import hf_anydevice
+
+from ... import _variables
+from ..._messages import UsageError
+from .trial import COMPUTE, DEVICE, FIXES, IMPORT, MARK
+
+_LONGEST_MESSAGE = 400
+
+
+def main() -> None:
+    failures: dict[str, str] = {}
+    steps = {IMPORT: _import_torch, DEVICE: _open_device, COMPUTE: _compute, FIXES: _apply_fixes}
+    for name, step in steps.items():
+        if IMPORT in failures or (name == COMPUTE and DEVICE in failures):
+            continue
+        _report(last_step=name)
+        try:
+            step()
+        except Exception as error:
+            text = " ".join(str(error).strip().partition("\n\n")[0].split())
+            failures[name] = f"{type(error).__name__}: {text[:_LONGEST_MESSAGE]}"
+            _report(failures=failures)
+    _report(last_step="")
+    os._exit(0)  # a driver's own clean-up can hang, and has nothing to tell
+
+
+def _report(**facts: Any) -> None:
+    print(MARK + json.dumps(facts), flush=True)
+
+
+def _import_torch() -> None:
+    importlib.import_module("torch")
+
+
+def _open_device() -> None:
+    import torch
+
+    from ... import backends
+    from .._devices import name_of
+
+    if name := _variables.chosen_device():
+        try:
+            backends.named(name)
+        except UsageError as error:
+            _report(refusal=str(error))
+    backend = backends.current()
+    _report(backend=backend.name if backend else "")
+    if isinstance(backend, backends.Generic):
+        if backend.is_named and (reason := backend.why_no_device()):
+            raise RuntimeError(reason)
+    elif backend is not None and not backend.is_available():
+        torch.empty(1, device=backend.device_type)  # only to hear why
+    device = hf_anydevice.device()
+    _report(device=device.type, device_name=name_of(device))
+    if torch.version.hip and device.type == "cuda":
+        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        _report(
+            targets=[card.gcnArchName.partition(":")[0] for card in cards],
+            built_targets=[target.partition(":")[0] for target in torch.cuda.get_arch_list()],
+        )
+
+
+def _compute() -> None:
+    import torch
+
+    from ... import backends
+
+    device = hf_anydevice.device()
+    backend = backends.for_device(device)
+    # Code for the wrong AMD card tends to fail in half precision first. A portable plug-in may have none.
+    has_half = backend is not None and backend.why_no_autocast(torch.float16) is None
+    left, right = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0)).half().double()
+    expected = left @ right
+    errors = {}
+    for dtype in ("float32", "float16") if has_half else ("float32",):
+        factors = [factor.to(getattr(torch, dtype)).to(device) for factor in (left, right)]
+        product = torch.mm(*factors).cpu().double()
+        errors[dtype] = ((product - expected).abs().max() / expected.abs().max()).item()
+    _report(errors=errors)
+
+
+def _apply_fixes() -> None:
+    from ... import backends
+    from ...fixes import catalogue
+
+    if backends.current() is None or not _variables.fixes_are_on():
+        return
+    for library in ("accelerate", "transformers"):
+        if importlib.util.find_spec(library):
+            importlib.import_module(library)
+    for module in dict.fromkeys(module for fix in catalogue() for module in fix.waits_for):
+        with contextlib.suppress(ImportError):  # not every release has every module
+            importlib.import_module(module)
+    _report(fixes=[dataclasses.asdict(status) for status in hf_anydevice.status()])

@@ -1,0 +1,178 @@
+"""The doctor as a whole: its trial, this package's variables, and what it may print."""
+
+import dataclasses
+import json
+import platform
+import sys
+
+import psutil
+import pytest
+
+from hf_anydevice import cli
+from hf_anydevice.diagnose import doctor
+from hf_anydevice.diagnose.doctor.privacy import scrub
+from interpreters import run, run_code
+
+
+def examine(computer, seconds=60):
+    """With a real trial, which meets the computer's torch before the installed one."""
+    machine = dataclasses.replace(computer.machine, search_path=[*computer.machine.search_path, *sys.path])
+    return {finding.check: finding for finding in doctor.examine(machine, seconds).findings}
+
+
+def command(*options, **settings):
+    report = json.loads(run("-m", "hf_anydevice.cli", "doctor", "--json", *options, **settings).stdout)
+    return report, {finding["check"]: finding for finding in report["findings"]}
+
+
+def test_no_torch(computer):
+    report = doctor.examine(computer.machine, 60)
+    assert [(each.check, each.commands) for each in report.findings] == [
+        ("torch", ("python -m pip install torch",))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("raise OSError('libamdhip64.so.7: cannot open shared object file')", "OSError: libamdhip64.so.7"),
+        (
+            "import os; print('noise', end=''); os.write(2, b'HSA \\xff fault\\n'); os.kill(os.getpid(), 9)",
+            "fault",
+        ),
+        ("import os; os.kill(os.getpid(), 9)", "signal 9"),
+        ("raise SystemExit(0)", "status 0"),
+    ],
+)
+def test_a_torch_that_dies_on_import_does_not_stop_the_other_checks(computer, code, words):
+    computer.add_amd_cards(110000)
+    computer.install_torch("2.13.0+cu130", cuda="13.0", code=code)
+    findings = examine(computer)
+    assert words in findings["torch"].message
+    assert findings["torch"].level == findings["wheel"].level == "problem"
+
+
+def test_a_torch_that_hangs_is_ended(computer):
+    computer.install_torch("2.13.0", code="import time; time.sleep(600)")
+    before = psutil.Process().children()
+    assert "no answer within 0.5 s" in examine(computer, 0.5)["torch"].message
+    started = [child for child in psutil.Process().children() if child not in before]
+    assert psutil.wait_procs(started, timeout=30)[1] == []
+
+
+@pytest.mark.parametrize("error", [0.5, float("nan")])
+def test_wrong_numbers_are_a_problem(computer, error):
+    computer.install_torch("2.13.0")
+    finding = computer.finding("device", device="cuda", errors={"float32": 1e-6, "float16": error})
+    assert finding.level == "problem"
+    assert "wrong in float16." in finding.message
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "level", "words"),
+    [
+        ("HF_ANYDEVICE", "maybe", "problem", "takes 1 or 0"),
+        ("HF_ANYDEVICE_REDIRECT", "cuda", "problem", "takes 1 or 0"),
+        ("HF_ANYDEVICE_SKIP", "no-such-fix", "problem", "no-such-fix"),
+        ("HF_ANYDEVICE", " Off ", "warning", "every fix off"),
+        ("HF_ANYDEVICE_DEVICES", "mps", "warning", "Did you mean HF_ANYDEVICE_DEVICE?"),
+    ],
+)
+def test_our_own_variables(computer, name, value, level, words):
+    computer.set(name, value)
+    finding = computer.finding("variable")
+    assert (finding.level, finding.commands) == (level, (f"unset {name}",))
+    assert words in finding.message
+
+
+def test_a_simulated_card_that_the_wheel_lacks():
+    report, findings = command(simulate="rocm,arch=gfx1031", status=1, HF_ANYDEVICE="0")
+    assert not report["ok"]
+    assert report["facts"]["device"].startswith("simulated")
+    assert findings["gfx-target"]["commands"][-1].endswith('"torch[device-gfx1031]"')
+
+
+def test_a_wrong_simulator_profile():
+    _, findings = command(simulate="tpu", status=1)
+    assert "no simulator profile 'tpu'" in findings["variable"]["message"]
+    assert "torch" not in findings
+
+
+def test_a_device_that_does_not_exist():
+    _, findings = command(status=1, HF_ANYDEVICE_DEVICE="mpss")
+    assert "'mpss'" in findings["variable"]["message"]
+
+
+def test_a_working_device_and_a_fix_that_fails(tmp_path):
+    # An accelerate whose insides have all moved, as a future release's may.
+    (tmp_path / "accelerate" / "utils").mkdir(parents=True)
+    (tmp_path / "transformers").mkdir()
+    for name in (
+        "transformers/__init__",
+        "accelerate/__init__",
+        "accelerate/utils/__init__",
+        "accelerate/utils/memory",
+    ):
+        (tmp_path / f"{name}.py").write_text("__version__ = '99.0'")
+    before = sorted(tmp_path.rglob("*"))
+    settings = {"PYTHONPATH": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+    _, findings = command(simulate="mps", status=1, cwd=tmp_path, **settings)
+    assert findings["device"]["message"] == "mps multiplies matrices as the CPU does, in float32 and float16."
+    assert "could not be applied: AttributeError" in findings["fixes"]["message"]
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_the_text_is_fit_to_paste(tmp_path):
+    home = tmp_path / "people" / "wilhelmina"
+    (home / "torch").mkdir(parents=True)
+    complaint = f"\x1b[31m[bold]wilhelmina@{platform.node()}: cannot load "
+    (home / "torch" / "__init__.py").write_text(f"raise OSError({complaint!r} + __file__)")
+    settings = {
+        "HOME": str(home),
+        "LOGNAME": "wilhelmina",
+        "HF_TOKEN": "hf_private",
+        "NEUWARE_HOME": f"{home}/sdk",
+    }
+    finished = run(
+        "-m", "hf_anydevice.cli", "doctor", status=1, PYTHONPATH=str(home), COLUMNS="300", **settings
+    )
+    assert "[bold]<user>@<host>: cannot load ~/torch/__init__.py" in finished.stdout
+    for secret in ("wilhelmina", str(tmp_path), "hf_private", "\x1b", "Traceback"):
+        assert secret not in finished.stdout + finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("/Users/someone.else/env", "~/env"),
+        ("/mnt/c/Users/Someone/env", "/mnt/c~/env"),
+        (r"'C:\\Users\\Someone\\env'", r"'~\\env'"),
+        ("/scratch/it/cache", "/scratch/<user>/cache"),
+        ("it fails with /dev/kfd", "it fails with /dev/kfd"),
+    ],
+)
+def test_other_homes_and_a_short_name(monkeypatch, text, expected):
+    monkeypatch.setenv("LOGNAME", "it")
+    assert scrub(text) == expected
+
+
+def test_it_needs_neither_torch_nor_posix():
+    run_code(
+        """
+        import os, sys
+        for name in ("pwd", "grp", "fcntl", "resource", "termios", "torch"):
+            sys.modules[name] = None
+        for name in ("getuid", "geteuid", "getgid", "getgroups", "uname", "killpg", "setsid"):
+            delattr(os, name)
+        from hf_anydevice.diagnose import doctor
+        report = doctor.examine(doctor.Machine("Windows", "AMD64", search_path=[]), 60)
+        assert report.problem_count == 1
+        """,
+        HOME="/nowhere",
+    )
+
+
+@pytest.mark.parametrize("seconds", ["0", "nan", "1e9"])
+def test_a_wrong_time_limit(capsys, seconds):
+    assert cli.main(["doctor", "--timeout", seconds]) == 2
+    assert "--timeout takes" in capsys.readouterr().err
