@@ -78,10 +78,10 @@ class _ReportingLoader:
     def exec_module(self, module: "ModuleType") -> None:
         name = self._spec.name
         self._spec.loader = module.__loader__ = self._loader
-        if is_imported(_BACKENDS):
-            sys.modules[_BACKENDS].refuse_second_plugin(name)
         loading.add(name)
         try:
+            if is_imported(_BACKENDS):
+                sys.modules[_BACKENDS].refuse_second_plugin(name)
             self._loader.exec_module(module)
             if name == "torch":
                 _start_simulator()
