@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -24,10 +24,8 @@ class Generic(Backend):
     how_to_install = "Its maker's instructions say how to install it."
     how_to_get_a_device = "Check that the device's driver is installed."
 
+    is_known_upstream = False
     out_of_memory_texts: tuple[str, ...] = ("out of memory",)
-    # These two are read before a driver may start, and the cautious answers are right on any device.
-    computes_float64 = False
-    pins_memory = False
 
     # Whether HF_ANYDEVICE_DEVICE names this backend, and the card that it names.
     is_named = False
@@ -49,6 +47,11 @@ class Generic(Backend):
     @property
     def raises_on_missing_operators(self) -> bool:  # type: ignore[override]
         return not probes.has_fallback()
+
+    @property
+    def pins_memory(self) -> bool:  # type: ignore[override]
+        """Unlike the other attributes, this one may start the driver."""
+        return probes.pins_memory()
 
     def is_available(self) -> bool:
         """Whether work that names no device goes here. A tensor can be sent to any card all the same."""
@@ -101,6 +104,12 @@ class Generic(Backend):
             return f"{self.device_type}, with no device"
         return self.card_name(self._card_in_use) or f"{self.device_type}:{self._card_in_use}"
 
+    def synchronize(self) -> None:
+        if hasattr(self.module, "synchronize"):
+            self.module.synchronize()
+        else:
+            torch.empty(1, device=self.device_in_use).cpu()  # a copy to the host waits for the queue
+
     def rng_states(self) -> list[Tensor] | None:
         if (states := self._ask("get_rng_state_all")) is not None:
             return states
@@ -121,6 +130,9 @@ class Generic(Backend):
     def autocast_dtypes(self) -> list[torch.dtype]:
         listed = self._ask("get_amp_supported_dtype")
         return probes.autocast_dtypes(self.device_in_use) if listed is None else listed
+
+    def float64(self) -> Literal["true", "rounded", "refused"]:
+        return probes.float64(self.device_in_use)
 
     def fuses_adamw(self) -> bool:
         """Starts no driver."""
@@ -200,10 +212,10 @@ class OpenCl(Generic):
     # The OpenCL bindings report a failed call by its name alone, or by its code.
     out_of_memory_texts = (
         *Generic.out_of_memory_texts,
-        "clcreatebuffer",
-        "cl_mem_object_allocation_failure",
-        "cl_invalid_buffer_size",
-        "cl_out_of_resources",
+        "clCreateBuffer",
+        "CL_MEM_OBJECT_ALLOCATION_FAILURE",
+        "CL_INVALID_BUFFER_SIZE",
+        "CL_OUT_OF_RESOURCES",
     )
 
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
+from typing import Literal, TypeVar
 
 import torch
 
 # For a plug-in that takes any index.
 _MOST_CARDS = 16
 # What torch raises, or a C++ exception becomes, when a plug-in lacks something.
-_REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+_REFUSALS = (RuntimeError, TypeError, ValueError, IndexError)
+_Answer = TypeVar("_Answer")
 
 
 def has_kernel(operator: str) -> bool:
@@ -28,7 +30,7 @@ def has_autocast() -> bool:
 
 @functools.cache
 def allocates(device_type: str, card: int) -> bool:
-    return _works(lambda: torch.empty(1, device=torch.device(device_type, card)))
+    return _answer(lambda: torch.empty(1, device=torch.device(device_type, card))) is not None
 
 
 def count_cards(device_type: str) -> int:
@@ -37,40 +39,52 @@ def count_cards(device_type: str) -> int:
 
 @functools.cache
 def pins_memory() -> bool:
-    return _works(lambda: torch.empty(1, device="cpu").pin_memory())
+    return _answer(lambda: torch.empty(1, device="cpu").pin_memory().is_pinned()) is True
+
+
+@functools.cache
+def float64(device: torch.device) -> Literal["true", "rounded", "refused"]:
+    """Storing it is not enough: a plug-in may add in float64, and take a cosine in float32."""
+
+    def work_on(place: torch.device | str) -> float:
+        third = torch.tensor([1 / 3], dtype=torch.float64, device="cpu").to(place)
+        return (third * third + third).sqrt().exp().cos().item()
+
+    if (result := _answer(lambda: work_on(device))) is None:
+        return "refused"
+    return "true" if abs(result - work_on("cpu")) < 1e-12 else "rounded"
 
 
 @functools.cache
 def autocast_dtypes(device: torch.device) -> list[torch.dtype]:
-    def multiply(dtype: torch.dtype) -> None:
+    def multiplies(dtype: torch.dtype) -> bool:
         ones = torch.ones(2, 2, dtype=dtype, device=device)
-        torch.testing.assert_close((ones @ ones).cpu(), 2 * ones.cpu())
+        return (ones @ ones).tolist() == [[2, 2], [2, 2]]
 
     halves = (torch.float16, torch.bfloat16) if has_autocast() else ()
-    return [dtype for dtype in halves if _works(functools.partial(multiply, dtype))]
+    return [dtype for dtype in halves if _answer(functools.partial(multiplies, dtype))]
 
 
 @functools.cache
 def scales_loss(device: torch.device) -> bool:
-    def unscale_and_update() -> None:
+    def unscale_and_update() -> torch.Tensor:
         gradient, overflowed, scale = (torch.ones(1, dtype=torch.float32, device=device) for _ in range(3))
         steps = torch.zeros(1, dtype=torch.int32, device=device)
         torch._amp_foreach_non_finite_check_and_unscale_([gradient], overflowed, scale)
-        torch._amp_update_scale_(scale, steps, overflowed, 2.0, 0.5, 1)
+        return torch._amp_update_scale_(scale, steps, overflowed, 2.0, 0.5, 1)
 
-    return _works(unscale_and_update)
+    return _answer(unscale_and_update) is not None
 
 
-def _works(attempt: Callable[[], object]) -> bool:
-    """Keeps quiet. A warning that torch gives only once is still due to the user afterwards."""
+def _answer(attempt: Callable[[], _Answer]) -> _Answer | None:
+    """None if it fails. Silent: a warning that torch gives only once is still due to the user."""
     warned_always = torch.is_warn_always_enabled()
     torch.set_warn_always(True)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            attempt()
+            return attempt()
     except _REFUSALS:
-        return False
+        return None
     finally:
         torch.set_warn_always(warned_always)
-    return True

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+from interpreters import run_code
+
+
+@pytest.fixture(scope="session")
+def vulkan():
+    """The variables that choose the real torchvulkan."""
+    probe = run_code(
+        "import torchvulkan; raise SystemExit(3 * (not torchvulkan.is_available()))", status=None
+    )
+    if probe.returncode:
+        reason = (
+            "no Vulkan driver: `apt install mesa-vulkan-drivers`"
+            if probe.returncode == 3
+            else f"torchvulkan does not load: {probe.stderr.strip().splitlines()[-1:]}"
+        )
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return {"HF_ANYDEVICE_DEVICE": "vulkan"}
+
+
+@pytest.fixture(scope="session")
+def ocl():
+    """The variables that choose the simulated pytorch_ocl."""
+    return {"HF_ANYDEVICE_SIMULATE": "ocl", "HF_ANYDEVICE_DEVICE": "ocl"}
