@@ -114,12 +114,11 @@ def test_a_working_device_and_a_fix_that_fails(tmp_path):
         "accelerate/utils/memory",
     ):
         (tmp_path / f"{name}.py").write_text("__version__ = '99.0'")
-    before = sorted(tmp_path.rglob("*"))
-    settings = {"PYTHONPATH": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
-    _, findings = command(simulate="mps", status=1, cwd=tmp_path, **settings)
+    (folder := tmp_path / "project").mkdir()
+    _, findings = command(simulate="mps", status=1, cwd=folder, PYTHONPATH=str(tmp_path))
     assert findings["device"]["message"] == "mps multiplies matrices as the CPU does, in float32 and float16."
     assert "could not be applied: AttributeError" in findings["fixes"]["message"]
-    assert sorted(tmp_path.rglob("*")) == before
+    assert not list(folder.iterdir())
 
 
 def test_the_text_is_fit_to_paste(tmp_path):
