@@ -25,6 +25,8 @@ class Generic(Backend):
     how_to_get_a_device = "Check that the device's driver is installed."
 
     is_known_upstream = False
+    # Whether its cat, softmax and nll_loss fail on some inputs. A fix must know before a probe may run.
+    has_faulty_kernels = False
     out_of_memory_texts: tuple[str, ...] = ("out of memory",)
 
     # Whether HF_ANYDEVICE_DEVICE names this backend, and the card that it names.
@@ -209,6 +211,7 @@ class OpenCl(Generic):
         "https://github.com/artyom-beilis/pytorch_dlprim/releases, or build it there."
     )
     how_to_get_a_device = "Install the GPU's OpenCL driver; `clinfo --list` should then list it."
+    has_faulty_kernels = True
     # The OpenCL bindings report a failed call by its name alone, or by its code.
     out_of_memory_texts = (
         *Generic.out_of_memory_texts,

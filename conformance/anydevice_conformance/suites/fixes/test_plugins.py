@@ -106,6 +106,25 @@ def test_a_mixture_of_experts_gives_the_cpus_loss(device: torch.device) -> None:
     torch.testing.assert_close(model.to(device)(tokens, labels=tokens).loss.cpu(), expected)
 
 
+@pytest.mark.fix("plugin-faulty-kernels")
+@pytest.mark.parametrize("ignored", [-100, 0])
+def test_the_loss_leaves_out_ignored_labels(device: torch.device, ignored: int) -> None:
+    def loss_and_gradient(place: torch.device | str) -> list[torch.Tensor]:
+        scores = torch.arange(120.0).sin().view(3, 40).to(place).requires_grad_()
+        labels = torch.tensor([7, ignored, 30]).to(place)
+        loss = torch.nn.functional.cross_entropy(scores, labels, ignore_index=ignored)
+        return [loss.cpu(), torch.autograd.grad(loss, scores)[0].cpu()]
+
+    torch.testing.assert_close(loss_and_gradient(device), loss_and_gradient("cpu"))
+
+
+@pytest.mark.fix("plugin-faulty-kernels")
+def test_a_new_cache_can_be_extended(device: torch.device) -> None:
+    keys = torch.arange(12.0).view(1, 2, 2, 3)
+    cache = torch.cat([torch.tensor([], device=device), keys.to(device), keys.to(device)], dim=-2)
+    assert torch.equal(cache.cpu(), torch.cat([keys, keys], dim=-2))
+
+
 @pytest.mark.fix("plugin-safetensors")
 def test_safetensors_are_read_onto_the_device(device: torch.device, tmp_path: Path) -> None:
     weight = torch.arange(6.0).view(2, 3)
