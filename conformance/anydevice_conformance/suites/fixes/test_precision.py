@@ -124,25 +124,16 @@ def test_switching_off_the_cpus_autocast_leaves_the_devices_on(device: torch.dev
 
 @pytest.mark.fix("full-precision-regions")
 def test_a_region_kept_out_of_mixed_precision_on_cuda_is_kept_out_here(device: torch.device) -> None:
-    from transformers.models.oneformer import modeling_oneformer as oneformer
+    from transformers.models.esm.modeling_esmfold import softmax_no_cast
 
     _tiny.needs_accelerator(device)
-    _tiny.needs_autocast(device, torch.float16)
-    masks = torch.stack([torch.full((4, 4), -9.0), torch.full((4, 4), 9.0)])[None].to(device)
-    targets = [torch.stack([torch.ones(4, 4), torch.zeros(4, 4)]).to(device)]
-    classes, labels = torch.zeros(1, 2, 3, device=device), [torch.tensor([0, 1], device=device)]
-    square, seen = torch.ones(2, 2, device=device), []
-    cost = oneformer.pair_wise_dice_loss
-
-    def spy(*tensors: torch.Tensor) -> torch.Tensor:
-        seen.append((square @ square).dtype)
-        return cost(*tensors)
-
-    with pytest.MonkeyPatch.context() as watching, torch.autocast(device.type, torch.float16):
-        watching.setattr(oneformer, "pair_wise_dice_loss", spy)
-        matches = oneformer.OneFormerHungarianMatcher()(masks, classes, targets, labels)
-    assert seen == [torch.float32]
-    assert matches[0][1].tolist() == [1, 0]
+    _tiny.needs_autocast(device, torch.bfloat16)
+    square = torch.ones(2, 2, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert softmax_no_cast(square.bfloat16()).dtype == torch.bfloat16
+        with torch.autocast("cuda", enabled=False):  # as remote code spells it
+            assert (square @ square).dtype == torch.float32
+        assert (square @ square).dtype == torch.bfloat16
 
 
 @pytest.mark.fix("autocast-queries")
