@@ -1,0 +1,147 @@
+"""One profile: sets the watchers up, takes them down, and writes what they saw."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import json
+import os
+import sys
+import weakref
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ... import backends
+from ..._messages import warn
+from ...fixes.torch import _fallback
+from ...patching import Original, Patcher
+from . import Request
+from ._findings import find
+from ._recorder import Recorder
+from ._report import Report
+from ._trace import Trace
+from ._watcher import Watcher, hide_from_compiler
+
+
+class Session:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._backend = backends.current() or _upstream_backend()
+        self._trace = Trace() if request.trace_path else None
+        self._recorder = Recorder(self._backend, self._trace)
+        self._watcher = Watcher(self._recorder, self._trace)
+        self._patch = Patcher()
+        self._started = perf_counter()
+
+    def start(self) -> None:
+        self._watch_loaders()
+        self._watch_explicit_waits()
+        _fallback.observers.append(note := functools.partial(self._recorder.note, "fallback"))
+        self._patch.on_undo(lambda: _fallback.observers.remove(note))
+        hide_from_compiler()
+        self._watcher.__enter__()
+
+    def stop(self) -> Report:
+        self._watcher.is_on = False  # it cannot be popped: the script may have left modes on top of it
+        self._patch.undo()
+        tallies = self._recorder.tallies
+        findings = find(tallies)
+        device = "cpu"
+        if self._backend is not None and (tallies.device_calls or self._backend.is_available()):
+            device = self._backend.name
+        else:
+            findings = [finding for finding in findings if finding.kind != "model-on-cpu"]
+        is_simulated = bool(os.environ.get("HF_ANYDEVICE_SIMULATE", "").strip())
+        seconds = perf_counter() - self._started
+        return Report(
+            device, is_simulated, seconds, tallies.steps, tallies.device_calls, tallies.peak_bytes, findings
+        )
+
+    def start_until_exit(self) -> None:
+        """Python runs exit handlers after an exception and after Ctrl-C too."""
+        self.start()
+        atexit.register(self._finish)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._abandon)
+
+    def _abandon(self) -> None:
+        """A forked child, such as a DataLoader's worker, has only a copy of its parent's counts."""
+        self._watcher.is_on = False
+        atexit.unregister(self._finish)
+
+    def _finish(self) -> None:
+        tallies = self._recorder.tallies
+        is_first = os.getpid() == self._request.first_process
+        is_idle = not (tallies.device_calls or tallies.places)
+        # A launcher and a helper process have nothing to tell, and would bury the workers' reports.
+        if is_idle and (not is_first or "torch.distributed.launcher" in sys.modules):
+            return
+        report = self.stop()
+        process = ""
+        if not is_first:
+            process = f"rank{os.environ['RANK']}" if "RANK" in os.environ else f"pid{os.getpid()}"
+        print(f"\n{report.text(process and f' ({process})')}", file=sys.stderr)
+        if self._request.report_path:
+            _write(self._request.report_path, process, json.dumps(report.document(), indent=2))
+        if self._request.trace_path and self._trace is not None:
+            _write(self._request.trace_path, process, json.dumps(self._trace.document()))
+
+    def _watch_loaders(self) -> None:
+        last_batch_at: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
+
+        @self._patch.around(_BaseDataLoaderIter, "__next__")
+        def next_batch(original: Original, batches: Any) -> Any:
+            started = perf_counter()
+            batch = original(batches)
+            now = perf_counter()
+            if self._trace is not None:
+                self._trace.span("waiting for data", started, now - started)
+            # The first batch also waits for the workers to start, and no work has preceded it.
+            if batches._num_yielded > 1 and batches in last_batch_at:
+                self._recorder.note(
+                    "data", str(batches._num_workers), now - started, now - last_batch_at[batches]
+                )
+            last_batch_at[batches] = now
+            return batch
+
+    def _watch_explicit_waits(self) -> None:
+        """These are no tensor operations, so the mode does not see them."""
+
+        def timed(name: str, original: Original, /, *arguments: Any, **options: Any) -> Any:
+            started = perf_counter()
+            result = original(*arguments, **options)
+            self._recorder.note("sync", name, perf_counter() - started)
+            return result
+
+        runtime = self._backend and getattr(torch, self._backend.device_type, None)
+        for module in (runtime, getattr(torch, "accelerator", None)):
+            for name in ("synchronize", "empty_cache"):
+                if hasattr(module, name):
+                    self._patch.around(module, name)(functools.partial(timed, name))
+
+
+def _upstream_backend() -> backends.Backend | None:
+    """For a device that needs no fix. It is asked by build, because asking the driver would start it."""
+    for device_type, is_built in (
+        ("cuda", torch.backends.cuda.is_built()),
+        ("xpu", torch.xpu._is_compiled()),
+    ):
+        if is_built:
+            backend = backends.Backend()
+            backend.name = backend.device_type = device_type
+            return backend
+    return None
+
+
+def _write(path: str, process: str, text: str) -> None:
+    file = Path(path)
+    if process:
+        file = file.with_name(f"{file.stem}.{process}{file.suffix}")
+    try:
+        file.write_text(text + "\n", encoding="utf-8")
+    except OSError as error:
+        warn(f"could not write {file}: {error.strerror}.")

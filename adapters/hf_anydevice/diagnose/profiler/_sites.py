@@ -1,0 +1,52 @@
+"""Finds the line of the user's own code that led to a call."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import sysconfig
+from typing import NamedTuple
+
+# Frames that only pass a call on: the call is still their caller's.
+_RELAYS = (
+    *("hf_anydevice.diagnose", "hf_anydevice.patching", "hf_anydevice.redirect"),
+    *("torch._jit_internal", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.overrides"),
+    "torch.utils._device",
+)
+# By name as well as by folder, because they may be installed from a checkout.
+_LIBRARIES = {"accelerate", "hf_anydevice", "peft", "torch", "transformers"}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+    # The library's module and line that made the call, or "" if the user's line made it itself.
+    inside: str
+
+
+def here() -> Site:
+    frame = sys._getframe(1)
+    inside = ""
+    while frame.f_back is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if _is_users(module, frame.f_code.co_filename):
+            break
+        if not inside and not module.startswith(_RELAYS):
+            inside = f"{module}:{frame.f_lineno}"
+        frame = frame.f_back
+    return Site(frame.f_code.co_filename, frame.f_lineno or 0, inside)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(module: str, file: str) -> bool:
+    package = module.partition(".")[0]
+    # Under `-m`, the package that was named is the user's, wherever it is installed.
+    named = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "").partition(".")[0]
+    if package in _LIBRARIES:
+        return False
+    if package in ("__main__", "__mp_main__", named):
+        return True
+    return not (
+        file.startswith((_STANDARD_LIBRARY, "<")) or "site-packages" in file or "dist-packages" in file
+    )

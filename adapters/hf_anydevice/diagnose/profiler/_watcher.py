@@ -1,0 +1,111 @@
+"""Sees every torch call that Python makes on this thread, and hands the telling ones to the recorder."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from ..._messages import warn_once
+from ._recorder import Call, Recorder
+from ._trace import Trace
+
+# Finding the user's line is dear, so for calls that are only counted it is done once in so many. A prime,
+# so that it does not keep in step with a loop.
+_SAMPLE_PERIOD = 97
+_FALLS_BACK = re.compile(r"The operator '(?:aten::)?([^']+)' is not currently supported on the")
+
+
+class Watcher(TorchFunctionMode):
+    """A mode and not `torch.profiler`, which keeps every event, and which the script may want for itself."""
+
+    def __init__(self, recorder: Recorder, trace: Trace | None) -> None:
+        super().__init__()
+        self.is_on = True
+        self._recorder = recorder
+        self._handlers = recorder.handlers()
+        self._tallies = recorder.tallies
+        self._trace = trace
+        self._next_sample = 0
+        self._listener = _FallbackListener()
+        self._filter: Any = ("default", self._listener, Warning, None, 0)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if is_dynamo_compiling() or not self.is_on or (name := getattr(func, "__name__", "")) == "__get__":
+            return func(*args, **kwargs)
+
+        filters: Any = warnings.filters
+        filters.insert(0, self._filter)
+        started = perf_counter()
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            self._recorder.failed(error)
+            raise
+        finally:
+            seconds = perf_counter() - started
+            if self._filter in filters:
+                filters.remove(self._filter)
+
+        try:
+            if self._trace is not None:
+                self._trace.span(name, started, seconds)
+            if self._listener.operator is not None:
+                self._handlers[name] = self._recorder.falling_back(
+                    self._listener.take(), self._handlers.get(name)
+                )
+            if handler := self._handlers.get(name):
+                handler(Call(name, args, kwargs, result, seconds))
+            if type(result) is Tensor and not (result.is_cpu or result.is_meta or name in _MOVES):
+                tallies = self._tallies
+                tallies.device_calls += 1
+                tallies.device_elements += (elements := result.numel())
+                if tallies.device_calls >= self._next_sample:
+                    self._next_sample = tallies.device_calls + _SAMPLE_PERIOD
+                    self._recorder.sample()
+                elif elements > self._recorder.large_result:
+                    self._recorder.measure_memory()
+        except Exception as error:  # the script must go on, whatever kind of tensor it uses
+            warn_once(f"the profile leaves out some calls of {name} ({type(error).__name__}).")
+        return result
+
+
+# They often return their own argument, which is no work for the device.
+_MOVES = frozenset(("to", "detach"))
+
+
+class _FallbackListener:
+    """Stands where a warning filter has its pattern, so it hears warnings that the script has silenced.
+
+    Such a warning is the only sign that a runtime ran an operator on the CPU by itself.
+    """
+
+    operator: str | None = None
+
+    def match(self, text: str) -> None:
+        if found := _FALLS_BACK.search(text):
+            self.operator = found[1].partition(".")[0]
+
+    def take(self) -> str:
+        operator, self.operator = self.operator, None
+        return operator or ""
+
+
+def hide_from_compiler() -> None:
+    """Between two graphs, torch.compile would try to compile the watcher itself, once for each operator."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(
+            Watcher.__torch_function__.__code__, frames._FrameExecStrategy(skip, skip)
+        )

@@ -1,0 +1,81 @@
+"""CUDA devices handed to the Hugging Face libraries. Run like cuda_torch.py."""
+
+import os
+
+import accelerate
+import pytest
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+TRUE = os.environ["HF_ANYDEVICE_SIMULATE"].partition(",")[0]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cuda")
+    config = transformers.GPT2Config(
+        vocab_size=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(path)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "cuda": 1}, unk_token="?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?").save_pretrained(path)
+    return str(path)
+
+
+def test_the_libraries_choose_the_true_device(tmp_path):
+    assert torch.cuda.is_available()
+    assert not transformers.utils.is_torch_cuda_available()
+    assert not transformers.utils.is_flash_attn_2_available()
+    assert accelerate.Accelerator().device.type == TRUE
+    assert transformers.TrainingArguments(tmp_path, report_to=[]).device.type == TRUE
+
+
+@pytest.mark.parametrize(
+    "device_map",
+    [
+        "cuda",
+        "cuda:0",
+        torch.device("cuda"),
+        {"": "cuda:0"},
+        {"": 0},
+        {"transformer": "cuda", "lm_head": "cuda"},
+    ],
+    ids=str,
+)
+def test_device_map(folder, device_map):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=device_map)
+    assert {weight.device.type for weight in model.parameters()} == {TRUE}
+    batch = transformers.BatchEncoding({"input_ids": torch.ones(1, 2, dtype=torch.long)}).to("cuda")
+    assert model.generate(**batch, max_new_tokens=2, min_new_tokens=2).shape == (1, 4)
+
+
+@pytest.mark.parametrize("device_map", ["cuda:5", {"": 5}], ids=str)
+def test_device_map_with_a_card_that_is_not_there(folder, device_map):
+    with pytest.raises(RuntimeError, match="asks for cuda:5"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=device_map)
+
+
+@pytest.mark.parametrize("device", ["cuda", torch.device("cuda:0"), 0], ids=str)
+def test_pipeline(folder, device):
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    generate = transformers.pipeline("text-generation", folder, tokenizer=tokenizer, device=device)
+    assert generate.model.device.type == TRUE
+    assert generate("cuda", max_new_tokens=1)[0]["generated_text"].startswith("cuda")
+
+
+def test_offloading():
+    model = accelerate.cpu_offload(torch.nn.Linear(2, 2), execution_device="cuda:0")
+    assert model(torch.ones(1, 2).cuda()).device.type == TRUE
+    layers = torch.nn.ModuleDict({"cuda_part": torch.nn.Linear(2, 2)})
+    accelerate.dispatch_model(layers, {"cuda_part": "cuda:0"})
+    assert layers["cuda_part"].weight.device.type == TRUE
+    assert list(layers.hf_device_map) == ["cuda_part"]
+
+
+def test_safetensors(folder):
+    file = f"{folder}/model.safetensors"
+    assert all(weight.device.type == TRUE for weight in safetensors.torch.load_file(file, "cuda").values())
+    with safetensors.safe_open(file, "pt", device="cuda:0") as weights:
+        assert weights.get_tensor(weights.keys()[0]).device.type == TRUE
