@@ -1,4 +1,4 @@
-"""Simulated MPS, ROCm and MLU devices for the CPU build of torch, chosen with `HF_ANYDEVICE_SIMULATE`.
+"""Simulated MPS, ROCm, MLU and OpenCL devices for the CPU build of torch, chosen with `HF_ANYDEVICE_SIMULATE`.
 
 They prove logic, never a kernel's numerics or speed. Nothing here is public API.
 """
@@ -8,24 +8,22 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
-from pathlib import Path
 
+from . import stubs
 from .errors import SimulatorError
 from .settings import Settings, parse
 
 __all__ = ["SimulatorError", "check", "install", "parse", "prepare"]
 
 TORCH_RELEASE = "2.13."
-MLU_SITE = str(Path(__file__).with_name("mlu_site"))
 
 # Set once this process has its device.
 active: Settings | None = None
 
 
 def prepare(text: str) -> None:
-    """What must precede `import torch`: libraries look for `torch_mlu` before they import either."""
-    if parse(text).profile == "mlu" and MLU_SITE not in sys.path:
-        sys.path.append(MLU_SITE)
+    """What must precede `import torch`: libraries look for a plug-in before they import either."""
+    stubs.reveal(parse(text).profile)
 
 
 def check(text: str) -> Settings:
@@ -35,6 +33,7 @@ def check(text: str) -> Settings:
         raise SimulatorError("the simulator runs on Linux only. Use this machine's own device instead.")
     if not all(map(importlib.util.find_spec, ("filelock", "platformdirs", "yaml"))):
         raise SimulatorError("the simulator needs the extra `simulator`: install `hf-anydevice[simulator]`.")
+    stubs.refuse_real_plug_in(settings.profile)
     return settings
 
 
@@ -44,7 +43,9 @@ def install(text: str) -> None:
     import torch
 
     settings = check(text)
-    has_own_device = torch.backends.cuda.is_built() or torch.backends.mps.is_built() or torch.xpu._is_compiled()
+    has_own_device = (
+        torch.backends.cuda.is_built() or torch.backends.mps.is_built() or torch.xpu._is_compiled()
+    )
     # The C++ rebuilds some of torch's own objects in place, which is safe only where it was checked.
     if not torch.__version__.startswith(TORCH_RELEASE) or has_own_device:
         raise SimulatorError(
@@ -54,6 +55,8 @@ def install(text: str) -> None:
         )
     active = settings
     importlib.import_module(f"{__name__}.profiles.{settings.profile}").install(settings)
+    if settings.autoload and settings.profile in stubs.PACKAGES:
+        importlib.import_module(stubs.PACKAGES[settings.profile])
     print(
         f"hf-anydevice: the {settings.profile} device is simulated on the CPU; its speed means nothing.",
         file=sys.stderr,

@@ -16,8 +16,7 @@ from . import native
 
 
 def _route(error: str = "") -> None:
-    for name in native.with_kernel_for("CPU", "c10d"):
-        native.ops.route_to_host([f"c10d::{name}"], error.format(f"c10d::{name}"), True)
+    native.ops.route_to_host([f"c10d::{name}" for name in native.with_kernel_for("CPU", "c10d")], error, True)
 
 
 def install_nccl() -> None:

@@ -43,13 +43,25 @@ def delegating_to(names: set[str]) -> set[str]:
     return {name for name, (_, delegate) in _table().items() if delegate in names}
 
 
+def with_formulas_only(names: set[str]) -> set[str]:
+    """Those among `names` of which torch can compute every overload from other operators."""
+    kinds = ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
+    formulas = set().union(*(native.with_kernel_for(f"Composite{kind}") for kind in kinds))
+    needing_kernels = {name.partition(".")[0].rstrip("_") for name in names - formulas}
+    return {name for name in names if name.partition(".")[0].rstrip("_") not in needing_kernels}
+
+
 def overloads(wanted: tuple[str, ...]) -> set[str]:
     """All overloads that these names stand for."""
-    every = [op.removeprefix("aten::") for op in torch._C._dispatch_get_all_op_names() if op.startswith("aten::")]
+    every = [
+        op.removeprefix("aten::") for op in torch._C._dispatch_get_all_op_names() if op.startswith("aten::")
+    ]
     names: set[str] = set()
     for name in wanted:
         matches = {op for op in every if name in (op.lower(), op.partition(".")[0].lower())}
         if not matches:
-            raise SimulatorError(f"missing={name}: torch has no such operator. Use a name from torch.ops.aten.")
+            raise SimulatorError(
+                f"missing={name}: torch has no such operator. Use a name from torch.ops.aten."
+            )
         names |= matches
     return names

@@ -14,26 +14,43 @@ _UNMIRRORED = {
     "native_dropout",
 }
 # These would pick a vendor's library by device type before any kernel is reached.
-_CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}
+CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}
 _WRITTEN_IN_CPP = {"empty.memory_format", "empty_strided", "set_"}
 
 
 class Absence(NamedTuple):
-    """What a missing operator says, and whether it then raises or runs on the CPU."""
+    """What a missing operator says, with `{}` for its name, and whether it then raises or runs on the CPU."""
 
     message: str
     fatal: bool
 
 
-def route(key: str, own_kernels: Mapping[str, Callable[..., Any]], missing: Mapping[str, Absence]) -> None:
-    delegating = operator_table.delegating_to(set(missing))
-    present = (native.with_kernel_for("CPU") | _CONVOLUTIONS) - _WRITTEN_IN_CPP
-    present -= {*missing, *delegating, *own_kernels}
-    native.ops.route_unmirrored([f"aten::{name}" for name in present & _UNMIRRORED])
-    native.ops.route_to_host([f"aten::{name}" for name in present - _UNMIRRORED], "", False)
-    for name in missing.keys() - delegating:
-        native.ops.route_to_host([f"aten::{name}"], *missing[name])
-    native.register({name: kernel for name, kernel in own_kernels.items() if name not in missing}, key)
+def route(
+    key: str, present: set[str], own_kernels: Mapping[str, Callable[..., Any]], absence: Absence | None
+) -> None:
+    """The `present` operators run the CPU's kernel. torch's formulas, or else `absence`, serve the others."""
+    native.ops.route_unmirrored([f"aten::{name}" for name in _UNMIRRORED])
+    hosted = present - _UNMIRRORED - _WRITTEN_IN_CPP - set(own_kernels)
+    native.ops.route_to_host([f"aten::{name}" for name in hosted], "", False)
+    native.register(dict(own_kernels), key)
+    if absence:
+        native.ops.route_the_rest(*absence)
+
+
+def route_all_but(
+    key: str, missing: set[str], own_kernels: Mapping[str, Callable[..., Any]], absence: Absence | None
+) -> None:
+    present = (native.with_kernel_for("CPU") | CONVOLUTIONS) - missing - operator_table.delegating_to(missing)
+    route(
+        key, present, {name: kernel for name, kernel in own_kernels.items() if name not in missing}, absence
+    )
+    if absence:
+        # Without a kernel of their own that fails, torch's formula would serve these.
+        route_as_absent(operator_table.with_formulas_only(missing), absence)
+
+
+def route_as_absent(names: set[str], absence: Absence) -> None:
+    native.ops.route_to_host([f"aten::{name}" for name in names], *absence)
 
 
 def route_formulas(key: str, formulas: dict[str, Callable[..., Any]]) -> None:

@@ -36,7 +36,10 @@ class Call(NamedTuple):
         """What every fused kernel asks for: four dimensions, none empty, none broadcast."""
         query, key, value = self[:3]
         return (
-            all(tensor.dim() == 4 and tensor.numel() and tensor.stride(-1) == 1 for tensor in (query, key, value))
+            all(
+                tensor.dim() == 4 and tensor.numel() and tensor.stride(-1) == 1
+                for tensor in (query, key, value)
+            )
             and key.shape[:3] == value.shape[:3]
             and query.shape[0] == key.shape[0]
             and (self.has_equal_heads or (self.enable_gqa and query.shape[1] % key.shape[1] == 0))
@@ -76,13 +79,20 @@ class Call(NamedTuple):
 
     def by_math(self) -> Tensor:
         return aten._scaled_dot_product_attention_math(
-            *self[:3], self._bias(), self.dropout_p, self.is_causal, scale=self.scale, enable_gqa=self.enable_gqa
+            *self[:3],
+            self._bias(),
+            self.dropout_p,
+            self.is_causal,
+            scale=self.scale,
+            enable_gqa=self.enable_gqa,
         )[0]
 
     def fused(self, kernel: Callable[..., Any]) -> Tensor:
         query, key, value = self[:3]
         if not self.has_equal_heads:
-            key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+            key, value = (
+                tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value)
+            )
         bias = self._bias()
         if bias is not None:
             bias = bias.expand(*query.shape[:3], key.shape[2])

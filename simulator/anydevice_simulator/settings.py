@@ -27,13 +27,16 @@ class Settings:
     amdsmi: bool = True
     capability: tuple[int, int] = (5, 0)
     autoload: bool = True
+    fp64: bool = False
+    quirks: bool = False
 
 
-_DEFAULT_MEMORY = {"mps": 16 * GIB, "rocm": 24 * GIB, "mlu": 48 * GIB}
+_DEFAULT_MEMORY = {"mps": 16 * GIB, "rocm": 24 * GIB, "mlu": 48 * GIB, "ocl": 8 * GIB}
 _OPTIONS = {
     "mps": ("memory", "max_buffer", "macos", "missing", "masked_nan"),
     "rocm": ("memory", "devices", "arch", "amdsmi"),
     "mlu": ("memory", "devices", "capability", "missing", "autoload"),
+    "ocl": ("memory", "devices", "fp64", "quirks", "autoload"),
 }
 PROFILES = tuple(_OPTIONS)
 
@@ -77,9 +80,7 @@ _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "macos": (_version, "a version such as 14.5"),
     "capability": (_version, "a version such as 3.0 or 5.0"),
     "arch": (lambda text: _match(r"gfx\d{1,2}[0-9a-f]{2}(:\S+)?", text)[0], "a target such as gfx1030"),
-    "masked_nan": (_switch, "0 or 1"),
-    "amdsmi": (_switch, "0 or 1"),
-    "autoload": (_switch, "0 or 1"),
+    **dict.fromkeys(("amdsmi", "autoload", "quirks", "fp64", "masked_nan"), (_switch, "0 or 1")),
 }
 
 
@@ -87,7 +88,9 @@ def parse(text: str) -> Settings:
     """Letter case and spaces do not matter."""
     profile, *pairs = "".join(text.lower().split()).split(",")
     if profile not in _OPTIONS:
-        raise SimulatorError(f"there is no simulator profile {profile!r}. Choose from: {', '.join(PROFILES)}.")
+        raise SimulatorError(
+            f"there is no simulator profile {profile!r}. Choose from: {', '.join(PROFILES)}."
+        )
     values: dict[str, Any] = {}
     for pair in filter(None, pairs):
         key, _, value = pair.partition("=")

@@ -32,6 +32,11 @@ void route_to_host(const std::vector<std::string>& ops, std::string complaint, b
   }
 }
 
+void route_the_rest(std::string complaint, bool fatal) {
+  auto* library = new torch::Library(torch::Library::IMPL, "_", machine.key, __FILE__, __LINE__);
+  library->fallback(torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Fallback>(complaint, fatal)));
+}
+
 void route_unmirrored(const std::vector<std::string>& ops) {
   for (const std::string& op : ops) register_kernel(op, torch::CppFunction::makeFromBoxedFunction<run_unmirrored>());
 }
@@ -57,9 +62,7 @@ void create(std::string type, std::string vendor, int64_t cards, int64_t capacit
     default_generators.push_back(at::make_generator<CardGenerator>(index));
   }
   watch_forks();
-  register_hooks();
-  c10::SetAllocator(machine.type, &card_allocator, UINT8_MAX);
-  at::setHostAllocator(machine.type, &pinned_allocator, UINT8_MAX);
+  machine.is_bare ? register_bare_interfaces() : register_full_interfaces();
   // DistributedDataParallel times its buckets with a timer for the device.
   if (!c10d::TimerRegistry()->Has(machine.type))
     c10d::TimerRegistry()->Register(machine.type, [](c10::Device) {
@@ -74,8 +77,10 @@ void create(std::string type, std::string vendor, int64_t cards, int64_t capacit
 }  // namespace
 
 TORCH_LIBRARY(anydevice_simulator, m) {
+  m.def("make_bare", [] { machine.is_bare = true; });  // before `create`
   m.def("create", create);
   m.def("route_to_host", route_to_host);
+  m.def("route_the_rest", route_the_rest);
   m.def("route_unmirrored", route_unmirrored);
 
   m.def("break_runtime", [](std::string error) { machine.runtime_error = error; });
@@ -83,6 +88,8 @@ TORCH_LIBRARY(anydevice_simulator, m) {
   m.def("refuse_allocating", [](at::ScalarType dtype, std::string error) { machine.unallocatable[dtype] = error; });
   m.def("refuse_computing", [](at::ScalarType dtype, std::string error) { machine.uncomputable[dtype] = error; });
   m.def("compute_float64_in_float32", [](std::string warning) { machine.float64_is_float32_warning = warning; });
+  m.def("replace_float64", [](std::string warning) { machine.float64_is_replaced_warning = warning; });
+  m.def("leave_index_unset", [] { machine.leaves_index_unset = true; });
   m.def("read_copy_sources_late", [] { machine.copies_read_source_late = true; });
   m.def("limit_buffers", [](int64_t bytes) { ledgers->largest_buffer = bytes; });
 

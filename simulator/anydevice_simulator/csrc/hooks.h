@@ -29,7 +29,7 @@ inline void resize_storage(const c10::Storage& storage, size_t bytes) {
   at::native::resize_bytes_cpu(storage.unsafeGetStorageImpl(), bytes);
 }
 
-struct CardGuard final : c10::impl::DeviceGuardImplInterface {
+struct BareGuard : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return machine.type; }
   DeviceIndex deviceCount() const noexcept override { return machine.cards; }
   Device getDevice() const override { return card(); }
@@ -38,22 +38,10 @@ struct CardGuard final : c10::impl::DeviceGuardImplInterface {
   void uncheckedSetDevice(Device device) const noexcept override {
     if (device.has_index()) current_card = device.index();
   }
-  c10::DeviceCapability getDeviceCapability(Device) const override {
-    c10::DeviceCapability capability;
-    auto& dtypes = capability.capability_data.supported_scalar_types;
-    dtypes.has_Double = dtypes.has_ComplexDouble = !machine.unallocatable.contains(at::kDouble);
-    return capability;
-  }
-
   Stream getDefaultStream(Device device) const override { return Stream(Stream::DEFAULT, card(device.index())); }
   Stream getStream(Device device) const override {
     return Stream(Stream::UNSAFE, card(device.index()), current_streams[card_or_current(device.index())]);
   }
-  Stream getNewStream(Device device, int) const override {
-    static std::atomic<c10::StreamId> made{0};
-    return Stream(Stream::UNSAFE, card(device.index()), machine.is_mps() ? 0 : ++made);
-  }
-  Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
   Stream exchangeStream(Stream stream) const override {
     const Stream previous = getStream(stream.device());
     current_streams[previous.device_index()] = stream.id();
@@ -61,6 +49,21 @@ struct CardGuard final : c10::impl::DeviceGuardImplInterface {
   }
   bool queryStream(const Stream&) const override { return true; }
   void synchronizeStream(const Stream&) const override { synchronize(); }
+};
+
+struct CardGuard final : BareGuard {
+  c10::DeviceCapability getDeviceCapability(Device) const override {
+    c10::DeviceCapability capability;
+    auto& dtypes = capability.capability_data.supported_scalar_types;
+    dtypes.has_Double = dtypes.has_ComplexDouble = !machine.unallocatable.contains(at::kDouble);
+    return capability;
+  }
+
+  Stream getNewStream(Device device, int) const override {
+    static std::atomic<c10::StreamId> made{0};
+    return Stream(Stream::UNSAFE, card(device.index()), machine.is_mps() ? 0 : ++made);
+  }
+  Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
   void synchronizeDevice(DeviceIndex) const override { synchronize(); }
 
   void record(void** event, const Stream&, DeviceIndex, c10::EventFlag) const override {
@@ -125,6 +128,10 @@ struct PlugInHooks final : CommonHooks<at::PrivateUse1HooksInterface> {
   }
 };
 
+struct BareHooks final : at::PrivateUse1HooksInterface {
+  bool hasPrimaryContext(DeviceIndex) const override { return machine.started; }
+};
+
 // `import torch` has already cached its placeholder CUDA and MPS hooks, and nothing can replace
 // them. Ours hold no data, so they fit into the same object. This is why torch's version is checked.
 template <class Replacement, class Placeholder>
@@ -133,7 +140,15 @@ void construct_over(const Placeholder& placeholder) {
   ::new (const_cast<Placeholder*>(&placeholder)) Replacement();
 }
 
-inline void register_hooks() {
+inline void register_bare_interfaces() {
+  c10::impl::registerDeviceGuard(machine.type, new BareGuard);
+  c10::SetAllocator(machine.type, new BareAllocator, UINT8_MAX);
+  at::RegisterPrivateUse1HooksInterface(new BareHooks);
+}
+
+inline void register_full_interfaces() {
+  c10::SetAllocator(machine.type, &card_allocator, UINT8_MAX);
+  at::setHostAllocator(machine.type, &pinned_allocator, UINT8_MAX);
   c10::impl::registerDeviceGuard(machine.type, new CardGuard);
   switch (machine.type) {
     case c10::kMPS: return construct_over<MpsHooks>(at::detail::getMPSHooks());

@@ -54,8 +54,11 @@ inline void lose_precision(const Tensor& host) {
 class HostKernel final : public c10::OperatorKernel {
  public:
   // `complaint` is for an operator that the device lacks: its error, or else its one warning.
+  // A `{}` in it stands for the operator.
   HostKernel(const c10::FunctionSchema& schema, std::string complaint, bool fatal)
       : complaint_(std::move(complaint)), fatal_(fatal) {
+    if (const size_t gap = complaint_.find("{}"); gap != std::string::npos)
+      complaint_.replace(gap, 2, c10::toString(schema.operator_name()));
     const std::string& name = schema.name();
     // NCCL and CNCL compare element counts here, where gloo compares shapes.
     flattens_ = name == "c10d::_allgather_base_" || name == "c10d::_reduce_scatter_base_";
@@ -79,7 +82,7 @@ class HostKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
     complain();
     launch();
-    if (synchronizes_ || !complaint_.empty()) synchronize();
+    if (synchronizes_ || falls_back()) synchronize();
     const size_t base = stack->size() - parameters_.size();
     const c10::DeviceIndex index = card_of(op.schema(), &(*stack)[base]).index();
 
@@ -107,21 +110,23 @@ class HostKernel final : public c10::OperatorKernel {
     bool is_generator, is_group, is_written, may_be_on_host;
   };
   std::vector<Parameter> parameters_;
-  const std::string complaint_;
+  std::string complaint_;
   const bool fatal_;
   bool flattens_ = false, synchronizes_ = false;
   std::atomic<bool> warned_{false};
 
+  bool falls_back() const { return !complaint_.empty(); }
+
   void complain() {
     if (complaint_.empty()) return;
     TORCH_CHECK_NOT_IMPLEMENTED(!fatal_, complaint_);
-    if (!warned_.exchange(true)) TORCH_WARN(complaint_);
+    if (!warned_.exchange(true) || machine.is_bare) TORCH_WARN(complaint_);
   }
 
   c10::Device card_of(const c10::FunctionSchema& schema, const IValue* arguments) const {
     std::optional<c10::Device> found;
     const auto consider = [&](c10::Device device) {
-      if (!found && device.type() == machine.type) found = card(device.index());
+      if (!found && device.type() == machine.type) found = label(device.index());
     };
     for (size_t i = 0; i < parameters_.size(); ++i) {
       if (arguments[i].isDevice()) consider(arguments[i].toDevice());
@@ -132,7 +137,10 @@ class HostKernel final : public c10::OperatorKernel {
 
     for (size_t i = 0; i < parameters_.size(); ++i)
       for_each_tensor(arguments[i], [&](const Tensor& tensor) {
-        if (tensor.device() == *found) return refuse_if_listed(machine.uncomputable, tensor.scalar_type());
+        if (tensor.device() == *found) {
+          if (!falls_back()) refuse_if_listed(machine.uncomputable, tensor.scalar_type());
+          return;
+        }
         const bool is_scalar_input = tensor.dim() == 0 && !parameters_[i].is_written;
         if (tensor.is_cpu() && (is_scalar_input || parameters_[i].may_be_on_host)) return;
         TORCH_CHECK(schema.name() != "aten::index", "indices should be either on cpu or on the same device as the "
@@ -144,7 +152,9 @@ class HostKernel final : public c10::OperatorKernel {
   }
 
   IValue for_host(const Parameter& parameter, const IValue& argument, c10::DeviceIndex index, Mirror& mirror) const {
-    if (parameter.is_generator) return host_generator(argument, index);
+    // A fallback is the CPU's operator, random numbers and all. A bare plug-in's kernels ignore the argument.
+    if (parameter.is_generator && falls_back()) return argument;
+    if (parameter.is_generator) return host_generator(machine.is_bare ? IValue() : argument, index);
     if (parameter.is_group) return host_group(argument);
     if (argument.isDevice()) return c10::Device(c10::kCPU);
     return map_tensors(argument, [&](const Tensor& tensor) {
@@ -154,7 +164,7 @@ class HostKernel final : public c10::OperatorKernel {
 
   static at::Generator host_generator(const IValue& given, c10::DeviceIndex index) {
     const bool is_given = given.isGenerator() && given.toGenerator().defined();
-    const at::Generator generator = is_given ? given.toGenerator() : default_generators[index];
+    const at::Generator generator = is_given ? given.toGenerator() : default_generators[card_or_current(index)];
     TORCH_CHECK(generator.device().type() == machine.type, "Expected a '", machine.type,
                 "' device type for generator but found '", generator.device().type(), "'");
     return at::detail::createCPUGenerator(generator.get<CardGenerator>()->advance());
@@ -171,6 +181,24 @@ class HostKernel final : public c10::OperatorKernel {
   }
 };
 
+// Serves every operator that has no kernel. As on hardware, the dispatcher does not list those as present.
+class Fallback final : public c10::OperatorKernel {
+ public:
+  Fallback(std::string complaint, bool fatal) : complaint_(std::move(complaint)), fatal_(fatal) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    std::unique_lock lock(memory_mutex);  // the one lock that survives a fork
+    HostKernel& kernel = kernels_.try_emplace(op.operator_name(), op.schema(), complaint_, fatal_).first->second;
+    lock.unlock();
+    kernel(op, keys, stack);
+  }
+
+ private:
+  const std::string complaint_;
+  const bool fatal_;
+  std::unordered_map<c10::OperatorName, HostKernel> kernels_;
+};
+
 // For CPU kernels that touch only metadata or only call other operators: they need no mirror.
 inline void run_unmirrored(const c10::OperatorHandle& op, Stack* stack) {
   const Tensor& self = torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor();
@@ -178,26 +206,31 @@ inline void run_unmirrored(const c10::OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 }
 
-inline c10::Device allocation_target(std::optional<at::ScalarType> dtype, std::optional<c10::Device> device,
-                                     std::optional<bool> pinned) {
+// `make` is given the allocator, the dispatch keys and the dtype.
+template <class Factory>
+Tensor allocate(std::optional<at::ScalarType> wanted, std::optional<c10::Device> device, std::optional<bool> pinned,
+                const Factory& make) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
-  refuse_if_listed(machine.unallocatable, c10::dtype_or_default(dtype));
-  return card(device ? device->index() : -1);
+  const at::ScalarType dtype = granted(c10::dtype_or_default(wanted));
+  const c10::Device target = label(device ? device->index() : current_card);
+  if (!target.has_index()) {
+    machine.use();
+    return Mirror().on_card(make(c10::GetCPUAllocator(), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype), -1);
+  }
+  c10::DeviceGuard on_its_card(target);
+  return make(&card_allocator, c10::DispatchKeySet(machine.key), dtype);
 }
 
 inline Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
                     std::optional<c10::Device> device, std::optional<bool> pinned,
                     std::optional<at::MemoryFormat> format) {
-  c10::DeviceGuard guard(allocation_target(dtype, device, pinned));
-  return at::detail::empty_generic(size, &card_allocator, c10::DispatchKeySet(machine.key),
-                                   c10::dtype_or_default(dtype), format);
+  return allocate(dtype, device, pinned, [&](auto... how) { return at::detail::empty_generic(size, how..., format); });
 }
 
 inline Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<at::ScalarType> dtype,
                             std::optional<at::Layout>, std::optional<c10::Device> device, std::optional<bool> pinned) {
-  c10::DeviceGuard guard(allocation_target(dtype, device, pinned));
-  return at::detail::empty_strided_generic(size, stride, &card_allocator, c10::DispatchKeySet(machine.key),
-                                           c10::dtype_or_default(dtype));
+  return allocate(dtype, device, pinned,
+                  [&](auto... how) { return at::detail::empty_strided_generic(size, stride, how...); });
 }
 
 inline Tensor& copy_(Tensor& destination, const Tensor& source, bool non_blocking) {

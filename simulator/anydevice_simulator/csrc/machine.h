@@ -22,7 +22,10 @@ struct Machine {
   // The profile's faults. An empty message means that the fault is absent.
   std::string fork_error, runtime_error, kernel_error, float64_is_float32_warning;
   std::map<c10::ScalarType, std::string> unallocatable, uncomputable;
-  bool copies_read_source_late = false;
+  std::string float64_is_replaced_warning;
+  bool copies_read_source_late = false, leaves_index_unset = false;
+  // A plug-in that implements only what torch cannot do without, and words its errors as OpenCL does.
+  bool is_bare = false;
 
   std::atomic<bool> started{false}, forked_after_start{false};
   std::atomic<int64_t> launches{0}, syncs{0};
@@ -42,15 +45,31 @@ inline thread_local c10::DeviceIndex current_card = 0;
 
 inline c10::DeviceIndex card_or_current(int64_t index) {
   if (index < 0) return current_card;
+  TORCH_CHECK(index < machine.cards || !machine.is_bare, "Invalid Device #", index);
   TORCH_CHECK(index < machine.cards, machine.vendor, " error: invalid device ordinal");
   return static_cast<c10::DeviceIndex>(index);
 }
 
 inline c10::Device card(int64_t index = -1) { return {machine.type, card_or_current(index)}; }
 
+// What a tensor calls its device. Every sound runtime fills in a missing index.
+inline c10::Device label(int64_t index) {
+  return index < 0 && machine.leaves_index_unset ? c10::Device(machine.type) : card(index);
+}
+
 inline void refuse_if_listed(const std::map<c10::ScalarType, std::string>& refused, c10::ScalarType dtype) {
   const auto found = refused.find(dtype);
-  TORCH_CHECK_TYPE(found == refused.end(), found->second);
+  if (found == refused.end()) return;
+  TORCH_CHECK_TYPE(!machine.is_mps(), found->second);
+  TORCH_CHECK(false, found->second);
+}
+
+// The dtype that a request for `wanted` really gets.
+inline c10::ScalarType granted(c10::ScalarType wanted) {
+  refuse_if_listed(machine.unallocatable, wanted);
+  if (wanted != c10::kDouble || machine.float64_is_replaced_warning.empty()) return wanted;
+  TORCH_WARN(machine.float64_is_replaced_warning);
+  return c10::kFloat;
 }
 
 }  // namespace simulator

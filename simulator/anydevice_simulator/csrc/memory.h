@@ -5,6 +5,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
+#include <bit>
 #include <cstring>
 #include <mutex>
 
@@ -46,7 +47,9 @@ class Ledger {
 
  private:
   static int64_t round_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
-  static int64_t block_size(int64_t requested) { return round_up(requested, machine.is_mps() ? 256 : 512); }
+  static int64_t block_size(int64_t requested) {
+    return machine.is_bare ? std::bit_ceil<uint64_t>(requested) : round_up(requested, machine.is_mps() ? 256 : 512);
+  }
   static std::string text(int64_t bytes) { return c10::CachingAllocator::format_size(bytes); }
 
   // The driver hands out 2 MiB segments, but never one that reaches past the card.
@@ -63,6 +66,7 @@ class Ledger {
   void fail(int64_t size, int index) {
     ++stats.num_ooms;
     release_cache();
+    TORCH_CHECK(!machine.is_bare, "clCreateBuffer");
     TORCH_CHECK(!machine.is_mps(), "MPS backend out of memory (MPS allocated: ", text(allocated()),
                 ", other allocations: ", text(reserved() - allocated()), ", max allowed: ",
                 text(capacity * fraction), "). Tried to allocate ", text(size),
@@ -91,25 +95,24 @@ struct Lease {
   const int64_t bytes;
   c10::Storage host;
 
-  Lease(c10::DeviceIndex index, int64_t bytes) : index(index), bytes(bytes) {
-    with_ledger(index, [&](Ledger& ledger) { ledger.charge(bytes, index); });
+  Lease(c10::DeviceIndex index, int64_t bytes) : index(card_or_current(index)), bytes(bytes) {
+    with_ledger(index, [&](Ledger& ledger) { ledger.charge(bytes, this->index); });
   }
   ~Lease() {
     with_ledger(index, [&](Ledger& ledger) { ledger.refund(bytes); });
   }
 
-  static c10::DataPtr as_pointer(std::unique_ptr<Lease> lease, c10::Storage host) {
+  static c10::DataPtr as_pointer(std::unique_ptr<Lease> lease, c10::Storage host, c10::Device device) {
     lease->host = std::move(host);
     void* data = lease->host.mutable_data();
-    const c10::Device device = card(lease->index);
     return {data, lease.release(), [](void* self) { delete static_cast<Lease*>(self); }, device};
   }
 };
 
 // Moves what a CPU kernel allocated onto a card's books, without a copy.
 inline c10::DataPtr take_over(const c10::Storage& host, c10::DeviceIndex index) {
-  if (!host.data()) return {nullptr, card(index)};
-  return Lease::as_pointer(std::make_unique<Lease>(index, host.nbytes()), host);
+  if (!host.data()) return {nullptr, label(index)};
+  return Lease::as_pointer(std::make_unique<Lease>(index, host.nbytes()), host, label(index));
 }
 
 struct CardAllocator final : c10::DeviceAllocator {
@@ -117,7 +120,7 @@ struct CardAllocator final : c10::DeviceAllocator {
     machine.use();
     if (!bytes) return {nullptr, card()};
     auto lease = std::make_unique<Lease>(current_card, bytes);  // first, so that a refusal costs no host memory
-    return Lease::as_pointer(std::move(lease), c10::Storage({}, bytes, c10::GetCPUAllocator()));
+    return Lease::as_pointer(std::move(lease), c10::Storage({}, bytes, c10::GetCPUAllocator()), card());
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
   bool initialized() override { return machine.started; }
@@ -140,6 +143,12 @@ struct CardAllocator final : c10::DeviceAllocator {
   }
 };
 inline CardAllocator& card_allocator = *new CardAllocator;
+
+// The same memory with none of the figures, so that torch.accelerator's memory calls fail.
+struct BareAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override { return card_allocator.allocate(bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
+};
 
 // Ordinary host memory that remembers being called pinned.
 class PinnedAllocator final : public at::HostAllocator {

@@ -24,8 +24,9 @@ class Mirror {
       if (pair.host.is_same(tensor)) return pair.device;
     TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
                                 "The simulated device holds dense tensors only");
-    refuse_if_listed(machine.unallocatable, tensor.scalar_type());
-    return twin(tensor, on_card(tensor.storage(), index), machine.key);
+    const at::ScalarType dtype = granted(tensor.scalar_type());
+    const at::Tensor held = dtype == tensor.scalar_type() ? tensor : tensor.to(dtype);
+    return twin(held, on_card(held.storage(), index), machine.key);
   }
 
   // A kernel may have grown an output's storage, given it another, or changed its shape.

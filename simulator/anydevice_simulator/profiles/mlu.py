@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.machinery
 import math
 import os
-import sys
 
 import torch
 from torch import Tensor
 
-from .. import MLU_SITE, accelerator_kernels, build, collectives, operator_table, routing, sdpa
-from ..errors import SimulatorError
+from .. import accelerator_kernels, build, collectives, operator_table, routing, sdpa
 from ..native import ops
 from ..settings import Settings
 from ..visibility import visible_cards
@@ -29,19 +25,16 @@ _MISSING = (
 
 
 def install(settings: Settings) -> None:
-    elsewhere = [entry for entry in sys.path if entry != MLU_SITE]
-    if importlib.machinery.PathFinder.find_spec("torch_mlu", elsewhere):
-        raise SimulatorError("a real torch_mlu is installed. Simulate an MLU in an environment without it.")
     build.load("autocast", "-O0")
     operator_table.overloads(settings.missing)  # a wrong name is refused now, not inside a later import
-    if settings.autoload:
-        importlib.import_module("torch_mlu")
 
 
 def create_device(settings: Settings) -> None:
     """What torch_mlu's compiled half does when it is imported."""
     torch.utils.rename_privateuse1_backend("mlu")
-    cards = visible_cards(settings.devices, "CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    cards = visible_cards(
+        settings.devices, "CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+    )
     ops.create("mlu", "MLU", cards, settings.memory, FORK_ERROR)
     if not cards:
         ops.break_runtime("No MLU devices are available")
@@ -52,7 +45,8 @@ def create_device(settings: Settings) -> None:
     if settings.capability < (5, 0):
         ops.refuse_computing(torch.bfloat16, "This MLU has no bfloat16 kernels.")
 
-    routing.route("PrivateUse1", accelerator_kernels.CARD_KERNELS, _missing(settings))
+    missing = operator_table.overloads(_MISSING + settings.missing)
+    routing.route_all_but("PrivateUse1", missing, accelerator_kernels.CARD_KERNELS, _absence())
     formulas = {**accelerator_kernels.RECURRENT_FORMULAS, "_has_compatible_shallow_copy_type": _can_swap_data}
     routing.route_formulas("PrivateUse1", formulas)
 
@@ -63,17 +57,14 @@ def create_device(settings: Settings) -> None:
     collectives.install_cncl()
 
 
-def _missing(settings: Settings) -> dict[str, routing.Absence]:
+def _absence() -> routing.Absence:
     fatal = os.environ.get("ENABLE_FALLBACK_TO_CPU") in ("0", "OFF", "off")
     outcome = (
         "is not currently implemented for the MLU device."
         if fatal
         else "is not currently supported on the MLU backend and will fall back to run on the CPU."
     )
-    return {
-        name: routing.Absence(f"The operator 'aten::{name}' {outcome}", fatal)
-        for name in operator_table.overloads(_MISSING + settings.missing)
-    }
+    return routing.Absence(f"The operator '{{}}' {outcome}", fatal)
 
 
 def _can_swap_data(one: Tensor, other: Tensor) -> bool:
@@ -87,6 +78,8 @@ def _is_worth_fusing(call: sdpa.Call) -> bool:
     key_blocks = math.ceil(keys / 256)
     if call.query.dtype not in sdpa.HALF or width > 256 or not call.has_equal_heads:
         return False
-    is_large = call.attn_mask is None and keys * width >= 5190 and (queries * width >= 5190 or queries >= 1024)
+    is_large = (
+        call.attn_mask is None and keys * width >= 5190 and (queries * width >= 5190 or queries >= 1024)
+    )
     fills_blocks = queries * keys >= 0.6 * (math.ceil(queries / 512) * 512) * (key_blocks * 256)
     return batch * heads * key_blocks > 12 and (is_large or fills_blocks)

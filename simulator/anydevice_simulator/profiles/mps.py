@@ -14,13 +14,15 @@ from .. import accelerator_kernels, collectives, fused_attention, operator_table
 from ..native import assign, ops
 from ..settings import Settings
 
-_NOT_IMPLEMENTED = (
+_NOT_IMPLEMENTED = routing.Absence(
     "The operator '{}' is not currently implemented for the MPS device. As a temporary fix, you can set the "
-    "environment variable `PYTORCH_ENABLE_MPS_FALLBACK=1` to use the CPU as a fallback for this op."
+    "environment variable `PYTORCH_ENABLE_MPS_FALLBACK=1` to use the CPU as a fallback for this op.",
+    fatal=True,
 )
-_FALLS_BACK = (
+_FALLS_BACK = routing.Absence(
     "The operator '{}' is not currently supported on the MPS backend and will fall back to run on the CPU. "
-    "This may have performance implications."
+    "This may have performance implications.",
+    fatal=False,
 )
 _ALWAYS_FALL_BACK = {"_linalg_svd.U", "embedding_renorm_"}
 _FUSED_HEAD_DIMS = {32, 64, 72, 80, 96, 128, 256}
@@ -41,10 +43,13 @@ def install(settings: Settings) -> None:
         "index_copy_": _unchecked_index_copy,
         "_scaled_dot_product_attention_math_for_mps": _forward_only_attention,
     }
-    routing.route("MPS", kernels, _missing(settings))
+    missing = operator_table.lacking("MPS") | _ALWAYS_FALL_BACK | operator_table.overloads(settings.missing)
+    falls_back = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"  # read once, as torch does
+    routing.route_all_but("MPS", missing, kernels, _FALLS_BACK if falls_back else _NOT_IMPLEMENTED)
+    routing.route_as_absent(_ALWAYS_FALL_BACK, _FALLS_BACK)
     attention = _attention_with_nan_rows if settings.masked_nan else _attention
     routing.route_formulas("MPS", {"scaled_dot_product_attention": attention})
-    collectives.refuse(_NOT_IMPLEMENTED)
+    collectives.refuse(_NOT_IMPLEMENTED.message)
     storage.install("mps")
     _supply_bindings(settings)
 
@@ -72,17 +77,6 @@ def _limit_dtypes() -> None:
             getattr(torch, f"float8_{name}"),
             f"Trying to convert Float8_{name} to the MPS backend but it does not have support for that dtype.",
         )
-
-
-def _missing(settings: Settings) -> dict[str, routing.Absence]:
-    falls_back = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"  # read once, as torch does
-    absent = operator_table.lacking("MPS") | operator_table.overloads(settings.missing) | _ALWAYS_FALL_BACK
-    return {
-        name: routing.Absence(_FALLS_BACK.format(f"aten::{name}"), fatal=False)
-        if falls_back or name in _ALWAYS_FALL_BACK
-        else routing.Absence(_NOT_IMPLEMENTED.format(f"aten::{name}"), fatal=True)
-        for name in absent
-    }
 
 
 def _attention(*arguments: Any, **options: Any) -> Tensor:

@@ -21,7 +21,9 @@ from ..visibility import visible_cards
 
 _FUSED = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 _FUSED_BY_FLAG = ["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153", "gfx1200"]
-_IN_THE_WHEEL = sorted({"gfx900", "gfx906", "gfx908", "gfx1030", *_FUSED, *_FUSED_BY_FLAG} - {"gfx1152", "gfx1153"})
+_IN_THE_WHEEL = sorted(
+    {"gfx900", "gfx906", "gfx908", "gfx1030", *_FUSED, *_FUSED_BY_FLAG} - {"gfx1152", "gfx1153"}
+)
 _FLAG = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 
 
@@ -41,9 +43,7 @@ def install(settings: Settings) -> None:
     if arch not in _IN_THE_WHEEL or (arch != true_arch and arch[:-1] != true_arch[:-1]):
         ops.break_kernels("HIP error: invalid device function")
 
-    absence = "Could not run 'aten::{}' with arguments from the 'CUDA' backend."
-    missing = {name: routing.Absence(absence.format(name), True) for name in operator_table.lacking("CUDA")}
-    routing.route("CUDA", accelerator_kernels.CUDA_KERNELS, missing)
+    routing.route_all_but("CUDA", operator_table.lacking("CUDA"), accelerator_kernels.CUDA_KERNELS, None)
     routing.route_formulas("CUDA", accelerator_kernels.RECURRENT_FORMULAS)
     _install_attention(arch)
     collectives.install_nccl()
@@ -167,7 +167,9 @@ def _supply_data_parallel() -> None:
     def gather(parts: Sequence[Tensor], dim: int, card: int | None) -> Tensor:
         return torch.cat([part.cpu() if card == -1 else part.cuda(card) for part in parts], dim)
 
-    assign(torch.cuda.nccl, is_available=lambda tensors: False)  # its sums then go by copies, without a warning
+    assign(
+        torch.cuda.nccl, is_available=lambda tensors: False
+    )  # its sums then go by copies, without a warning
     assign(
         torch._C,
         _scatter=scatter,

@@ -41,7 +41,9 @@ def is_initialized() -> bool:
 
 
 def is_available() -> bool:
-    fork_safe = os.environ.get("PYTORCH_CNDEV_BASED_MLU_CHECK", os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK"))
+    fork_safe = os.environ.get(
+        "PYTORCH_CNDEV_BASED_MLU_CHECK", os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK")
+    )
     if fork_safe != "1":
         _ops.start_driver()
     return device_count() > 0
