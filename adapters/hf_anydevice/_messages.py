@@ -17,7 +17,11 @@ def warn(message: str) -> None:
     _logger.warning("hf-anydevice: %s", message)
 
 
+def was_said(message: str) -> bool:
+    return message in _said
+
+
 def warn_once(message: str) -> None:
-    if message not in _said:
+    if not was_said(message):
         _said.add(message)
         warn(message)

@@ -30,7 +30,8 @@ def skipped_fixes() -> set[str]:
 def check_skipped_fixes(known: Collection[str]) -> None:
     if unknown := sorted(skipped_fixes().difference(known)):
         raise UsageError(
-            f"HF_ANYDEVICE_SKIP names no such fix: {', '.join(unknown)}. The fixes are: {', '.join(sorted(known))}."
+            f"HF_ANYDEVICE_SKIP names no such fix: {', '.join(unknown)}. "
+            f"The fixes are: {', '.join(sorted(known))}."
         )
 
 

@@ -54,7 +54,7 @@ class Backend:
         raise NotImplementedError
 
     def load(self) -> None:
-        """Import the runtime, because the user named it. Raise `UsageError`, saying what to install, if not."""
+        """Import the runtime, which the user named, or raise a `UsageError` that says what to install."""
 
     @property
     def module(self) -> Any:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from .._messages import UsageError
+from .._messages import UsageError, was_said
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return options.handler(options)
     except UsageError as error:
-        print(f"hf-anydevice: {error}", file=sys.stderr)
+        if not was_said(str(error)):  # importing torch tells of a wrong variable
+            print(f"hf-anydevice: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -56,6 +56,8 @@ def _import_libraries() -> None:
     hf_anydevice.activate()
     from .. import backends
 
+    if choice := _variables.chosen_device():
+        backends.named(choice)
     if backends.current() is None or not _variables.fixes_are_on():
         return
     for module in dict.fromkeys(module for fix in fixes for module in fix.waits_for):

@@ -100,7 +100,7 @@ class Patcher:
 
 
 def rebind(swaps: Iterable[tuple[object, object]]) -> None:
-    """Point every module's names at the new objects, whatever they are called there. Too slow for each import."""
+    """Point every module at the new objects, under whatever name. Too slow to do at each import."""
     replacements = {id(old): new for old, new in swaps}
     if not replacements:
         return

@@ -40,8 +40,8 @@ def multi_process_launch(state: Any, backend: Backend, patch: Patcher) -> None:
         cause = f"torch.distributed cannot average gradients on {backend.name}"
         if kind == state.DistributedType.NO:
             raise RuntimeError(
-                f"{processes} processes were started, but {cause}, so each would train a copy of its own. Start "
-                "one process, or train on the CPU with `use_cpu=True` or `Accelerator(cpu=True)`."
+                f"{processes} processes were started, but {cause}, so each would train its own copy. "
+                "Start one process, or train on the CPU with `use_cpu=True` or `Accelerator(cpu=True)`."
             )
         if kind == state.DistributedType.MULTI_CPU:
             warn_once(f"{cause}, so these {processes} processes train on the CPU. One process would use it.")
@@ -81,7 +81,7 @@ def chosen_distributed_backend(state: Any, backend: Backend, patch: Patcher) -> 
 @fix(
     "late-fallback-variable",
     "accelerate.state",
-    symptom="accelerate sets PYTORCH_ENABLE_MPS_FALLBACK, too late for this process but not for its children.",
+    symptom="accelerate sets PYTORCH_ENABLE_MPS_FALLBACK, too late for itself but not for its children.",
     devices="MPS",
     versions="all",
     upstream=_STATE,
@@ -127,9 +127,9 @@ def notebook_launcher(launchers: Any, backend: Backend, patch: Patcher) -> None:
                 config.start_method = "spawn"
             elif backend.module.is_initialized():
                 raise RuntimeError(
-                    "The GPU is already in use in this process, so workers cannot be forked, and a new process "
-                    f"cannot import {entrypoint!r}. Move the function into a module, or restart the notebook "
-                    "and leave the GPU alone until the launch."
+                    "The GPU is already in use in this process, so workers cannot be forked, and a new "
+                    f"process cannot import {entrypoint!r}. Move the function into a module, or restart the "
+                    "notebook and leave the GPU alone until the launch."
                 )
             original(self, config, entrypoint)
 

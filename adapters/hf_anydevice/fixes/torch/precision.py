@@ -62,6 +62,32 @@ def full_precision_regions(module: Any, backend: Backend, patch: Patcher) -> Non
     )
 
 
+@fix(
+    "compiled-autocast",
+    "torch._functorch.aot_autograd",
+    symptom="Under torch.compile, autocast also lowers the steps that switched it off, with no error.",
+    devices="MPS",
+    versions="torch 2.13",
+    upstream="https://github.com/pytorch/pytorch/issues/150121",
+)
+def compiled_autocast(compiler: Any, backend: Backend, patch: Patcher) -> None:
+    import torch
+
+    # A compiled graph has its casts built in, so it runs with autocast off: but only if this says it was on.
+    if not backend.is_known_upstream or torch.__version__ < "2.5" or not hasattr(torch, backend.device_type):
+        raise NotNeeded("the compiler knows about this device's autocast")
+    was_enabled = torch.is_autocast_enabled(backend.device_type)
+    torch.set_autocast_enabled(backend.device_type, True)
+    is_noticed = torch._C._is_any_autocast_enabled()
+    torch.set_autocast_enabled(backend.device_type, was_enabled)
+    if is_noticed:
+        raise NotNeeded("the compiler knows about this device's autocast")
+
+    @patch.around(torch._C, "_is_any_autocast_enabled")
+    def is_any_enabled(original: Original) -> bool:
+        return original() or torch.is_autocast_enabled(backend.device_type)
+
+
 def _retarget(module: Any, backend: Backend, patch: Patcher, is_meant: _Rule) -> None:
     import torch
 

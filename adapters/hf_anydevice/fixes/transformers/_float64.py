@@ -76,9 +76,7 @@ def _run(original: Original, arguments: tuple[Any, ...], options: dict[str, Any]
         result = original(*arguments, **options)
     if not mode.has_moved:
         return result
-    warn_once(
-        f"{original.__qualname__} needs float64, which {backend.name} lacks, so that step runs on the CPU."
-    )
+    warn_once(f"{original.__qualname__} needs float64, which {backend.name} lacks, so it runs on the CPU.")
     return (
         tree_map_only(Tensor, mode.narrowed, result)
         if any(map(mode.is_away, tree_leaves(result)))

@@ -48,7 +48,9 @@ def hub_kernels(modeling: Any, backend: Backend, patch: Patcher) -> None:
     @patch.around(model_class, "train")
     def train(original: Original, self: Any, mode: bool = True) -> Any:
         if self.use_kernels and is_on_device(self):  # it was loaded on the CPU, and has been moved since
+            self._kernels_device = "cpu"  # taking kernels out also asks for a device that `kernels` knows
             self.reset_kernels()
+            del self._kernels_device
         return original(self, mode)
 
     def is_on_device(model: Any) -> bool:

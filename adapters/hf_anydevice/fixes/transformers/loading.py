@@ -46,7 +46,7 @@ def allocator_warm_up(modeling: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "device-map-cached-memory",
     "transformers.integrations.accelerate",
-    symptom='device_map="auto" counts cached, unused memory as taken, so a second model is offloaded needlessly.',
+    symptom='device_map="auto" counts cached memory as taken, so a second model is offloaded needlessly.',
     devices="MLU, plug-ins",
     versions="transformers 5.27",
     upstream=f"{_SOURCE}/integrations/accelerate.py",

@@ -56,7 +56,7 @@ def test_two_processes_train_one_model_on_the_device_or_say_why_not(
 @pytest.mark.fix("chosen-distributed-backend")
 def test_a_chosen_distributed_backend_is_honoured(device: torch.device, tmp_path: Path) -> None:
     _needs_forking_runtime(device)
-    code = "import accelerate; state = accelerate.PartialState(backend='gloo'); print(state.backend, state.device)"
+    code = "import accelerate; s = accelerate.PartialState(backend='gloo'); print(s.backend, s.device)"
     finished = _tiny.run_script(tmp_path, code, **_tiny.as_only_rank())
     assert finished.stdout.split() == ["gloo", f"{device.type}:0"], finished.stderr[-600:]
 

@@ -106,6 +106,19 @@ def test_remote_rotary_code_keeps_its_positions(device: torch.device, compiled: 
     torch.testing.assert_close(cosines.cpu()[:, 0], positions.cos(), atol=1e-3, rtol=0)
 
 
+@pytest.mark.fix("compiled-autocast")
+def test_a_compiled_region_stays_out_of_mixed_precision(device: torch.device) -> None:
+    _tiny.needs_autocast(device, torch.bfloat16)
+
+    def product(square: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(square.device.type, enabled=False):
+            return square @ square
+
+    with torch.autocast(device.type, torch.bfloat16):
+        result = torch.compile(product, backend="aot_eager", fullgraph=True)(torch.ones(2, 2, device=device))
+    assert result.dtype == torch.float32
+
+
 def test_llama_keeps_its_positions(device: torch.device) -> None:
     _tiny.needs_autocast(device, torch.bfloat16)
     rotary, positions = _tiny.llama().model.rotary_emb, torch.arange(4096)[None]

@@ -16,7 +16,7 @@ from . import _tiny
 
 @pytest.fixture(autouse=True)
 def old_trainers_can_resume(monkeypatch: pytest.MonkeyPatch) -> None:
-    """Releases from before torch 2.6 cannot otherwise read their own files of random states, on any device."""
+    """Releases from before torch 2.6 cannot otherwise read their own random states, on any device."""
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
 
 

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+DEMO := .venv/demo
+TEST := .venv/test/bin
+SIMULATED := --simulate mps --simulate rocm --simulate mlu
+
+.PHONY: demo test lint docs
+
+demo: $(DEMO)/ready
+	@device=$$($(DEMO)/bin/python -c "import hf_anydevice; print(hf_anydevice.device())") && \
+	if [ "$$device" = cpu ]; then set -- $(SIMULATED); fi && \
+	$(DEMO)/bin/hf-anydevice conformance run --suite smoke "$$@"
+
+test: lint
+	$(TEST)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+lint: .venv/test/ready
+	$(TEST)/ruff check
+	$(TEST)/ruff format --check
+	$(TEST)/lint-imports
+	$(TEST)/mypy
+
+docs: .venv/test/ready
+	$(TEST)/python tools/write_fixes_page.py
+
+.venv/%/ready: pyproject.toml tools/set_up.py $(wildcard requirements/*.txt)
+	$(PYTHON) tools/set_up.py $* .venv/$*
+	@touch $@
