@@ -9,7 +9,8 @@ from interpreters import run, run_code
 VARIABLES = ["HF_ANYDEVICE", *(f"HF_ANYDEVICE_{name}" for name in ("SKIP", "DEVICE", "REDIRECT", "SIMULATE"))]
 STATE = """
     import torch.utils.checkpoint, hf_anydevice
-    print({status.name: status.state for status in hf_anydevice.status()}["checkpoint-rng"], hf_anydevice.device())
+    states = {status.name: status.state for status in hf_anydevice.status()}
+    print(states["checkpoint-rng"], hf_anydevice.device())
 """
 
 

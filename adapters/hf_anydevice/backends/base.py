@@ -141,4 +141,4 @@ class Backend:
     ) -> bool:
         """Whether torch's attention would serve this call without building the score matrix."""
         choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, enable_gqa=enable_gqa)
-        return choice not in (int(torch._C._SDPBackend.MATH), int(torch._C._SDPBackend.ERROR))
+        return choice not in (torch._C._SDPBackend.MATH.value, torch._C._SDPBackend.ERROR.value)

@@ -41,7 +41,7 @@ def restore(
     if record.get("device_type") == backend.device_type:
         states = record["states"]
     else:
-        states = [saved[first_card_key]] if first_card_key in saved else []
+        states = [saved[first_card_key]] if first_card_key and first_card_key in saved else []
     cards = backend.card_count()
     for card, state in enumerate(states[:cards]):
         backend.set_rng_state(state, card)

@@ -22,7 +22,7 @@ from ...patching import Original, Patcher
 
 _NAMES = frozenset(("float64", "double", "complex128", "cdouble"))
 _NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-_WIDENING = (Tensor.double, Tensor.cdouble)
+_WIDENING = ("double", "cdouble")
 _WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
 
 
@@ -87,7 +87,7 @@ def _run(original: Original, arguments: tuple[Any, ...], options: dict[str, Any]
 def _run_between_graphs(
     original: Original, arguments: tuple[Any, ...], options: dict[str, Any], backend: Backend
 ) -> Any:
-    """The compiler cannot follow the mode. Where the dtype is accepted, `fullgraph=True` must keep working."""
+    """The compiler cannot follow the mode, and where the dtype is accepted `fullgraph` must keep working."""
     if backend.float64() == "refused":
         return torch.compiler.disable(_run)(original, arguments, options, backend)
     return original(*arguments, **options)
@@ -113,7 +113,8 @@ class _WideOnCpu(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         values = tree_leaves((args, kwargs))
-        is_wide = func in _WIDENING or any(map(_is_wide, values))
+        name = getattr(func, "__name__", "")
+        is_wide = name in _WIDENING or any(map(_is_wide, values))
         home = next(filter(None, map(self._home, values)), None) if is_wide else None
         if home is None:
             return func(*args, **kwargs)
@@ -122,7 +123,6 @@ class _WideOnCpu(TorchFunctionMode):
         self.has_moved = True
         cpu_args = tree_map(self._to_cpu, args)
         result = func(*cpu_args, **tree_map(self._to_cpu, kwargs))
-        name = getattr(func, "__name__", "")
         writes = name in _WRITING or (name.endswith("_") and not name.endswith("__"))
         if writes and isinstance(args[0], Tensor) and cpu_args[0] is not args[0]:
             args[0].copy_(cpu_args[0])
