@@ -108,7 +108,7 @@ def test_models_compile_copy_and_pickle_without_a_trace(profile, tmp_path):
         before = dict(os.environ)
         from anydevice_conformance.suites.fixes import _tiny
         device = hf_anydevice.device()
-        model = _tiny.llama(use_cache=False).to(device)
+        model = _tiny.llama().to(device)
         tokens = _tiny.tokens().to(device)
         expected = model(tokens).logits
         compiled = torch.compile(copy.deepcopy(model), backend="aot_eager", fullgraph=True)

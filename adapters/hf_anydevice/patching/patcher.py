@@ -20,7 +20,8 @@ class Patcher:
     """Makes the changes of one fix, and remembers how to undo them."""
 
     def __init__(self) -> None:
-        self.is_live = True
+        # Emptied by `undo`. The wrappers hold it in place of this object, which the compiler cannot follow.
+        self._live = [True]
         # (old, new) for each function of a module: others may hold it through `from x import y`.
         self.swaps: list[tuple[object, object]] = []
         self._undo_steps: list[Callable[[], object]] = []
@@ -70,7 +71,7 @@ class Patcher:
         self._undo_steps.append(step)
 
     def undo(self) -> None:
-        self.is_live = False
+        self._live.clear()
         while self._undo_steps:
             self._undo_steps.pop()()
         rebind((new, old) for old, new in self.swaps)
@@ -86,10 +87,12 @@ class Patcher:
         return self._wrap(current, wrapper)
 
     def _wrap(self, original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        live = self._live
+
         @functools.wraps(original)
         def patched(*arguments: Any, **options: Any) -> Any:
             # An undo cannot reach every holder: a partial, or another library's wrapper.
-            if self.is_live:
+            if live:
                 return wrapper(original, *arguments, **options)
             return original(*arguments, **options)
 
