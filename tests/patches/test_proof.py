@@ -117,7 +117,7 @@ def regression_tests(repository, git, tmp_path):
 
 
 def lint(root, library, files):
-    """Ruff's complaints under the library's own settings. A newer ruff than upstream's has some about the release."""
+    """Ruff's complaints under the library's own settings. A newer ruff has some about the release too."""
 
     def ask(*command):
         present = [file for file in files if (root / file).exists()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -51,16 +52,10 @@ def _make_branch(checkout: Checkout, patch: Patch) -> Result:
     tip = checkout.resolve(f"refs/heads/{patch.branch}")
     if tip is not None and not _is_untouched(checkout, tip, patch):
         return Result(patch, "kept", "it holds commits of your own")
-    with tempfile.TemporaryDirectory() as folder:
-        index = str(Path(folder, "index"))
-        checkout.git("read-tree", checkout.head, GIT_INDEX_FILE=index)
-        try:
-            checkout.git(
-                "apply", "--cached", "--3way", "--whitespace=nowarn", text=patch.diff, GIT_INDEX_FILE=index
-            )
-        except GitError as error:
-            return Result(patch, "conflict", f"{error}; the patch is for {patch.base}")
-        tree = checkout.git("write-tree", GIT_INDEX_FILE=index)
+    try:
+        tree = _patched_tree(checkout, patch)
+    except GitError as error:
+        return Result(patch, "conflict", f"{error}; the patch is for {patch.base}")
     if tree == checkout.resolve(f"{checkout.head}^{{tree}}"):
         return Result(patch, "already there", "HEAD has this change")
     commit = _commit(checkout, tree, patch)
@@ -69,6 +64,19 @@ def _make_branch(checkout: Checkout, patch: Patch) -> Result:
         checkout.git("branch", "--force", "--no-track", patch.branch, commit)
     _describe(checkout, patch)
     return Result(patch, "created" if tip is None else "up to date" if commit == tip else "moved")
+
+
+def _patched_tree(checkout: Checkout, patch: Patch) -> str:
+    """HEAD's own tree if it has the change already."""
+    with tempfile.TemporaryDirectory() as folder:
+        git = functools.partial(checkout.git, GIT_INDEX_FILE=str(Path(folder, "index")))
+        apply = functools.partial(git, "apply", "--cached", "--whitespace=nowarn", text=patch.diff)
+        git("read-tree", checkout.head)
+        try:
+            apply("--reverse", "--check")
+        except GitError:
+            apply("--3way")
+        return git("write-tree")
 
 
 def _commit(checkout: Checkout, tree: str, patch: Patch) -> str:
