@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from .. import results
+from .. import results, upstream
 from ..errors import ConformanceError
 from ..expectations import Expectations
 from ..results import FAILING, NOT_RUN, Device, Environment, Result, Status, Test
@@ -36,12 +36,13 @@ class Options:
 def run(options: Options, console: Console) -> dict[Path, Result]:
     """After Ctrl-C the results are unfinished, and the same call goes on from there."""
     suites = catalogue.choose(options.suites, options.tests)
+    checkouts = upstream.by_library(options.checkouts)
     console.print("Starting the devices. A simulated one is compiled the first time, which takes a while.")
     devices = targets.find(options.profiles)
     parts = [
         part
         for suite in suites
-        for part in catalogue.prepare(suite, options.checkouts, options.keywords, options.tests)
+        for part in catalogue.prepare(suite, checkouts, options.keywords, options.tests)
     ]
     return run_parts(parts, devices, options, console)
 

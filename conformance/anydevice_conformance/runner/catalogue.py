@@ -3,16 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from .. import upstream
 from ..errors import ConformanceError
+from ..suites.smoke import pretrained
 
 _OWN = Path(__file__).parents[1] / "suites"
-
-
-def _no_variables(torch_type: str) -> dict[str, str]:
-    return {}
+# State, random numbers, checkpoints, precision, memory and big models. The rest need launchers or services.
+_ACCELERATE_FILES = (
+    "tests/test_accelerator.py",
+    "tests/test_big_modeling.py",
+    "tests/test_data_loader.py",
+    "tests/test_hooks.py",
+    "tests/test_kwargs_handlers.py",
+    "tests/test_logging.py",
+    "tests/test_memory_utils.py",
+    "tests/test_modeling_utils.py",
+    "tests/test_offload.py",
+    "tests/test_optimizer.py",
+    "tests/test_state_checkpointing.py",
+    "tests/test_utils.py",
+)
+# Only a checkout has these: the sdist holds just the mixins, which our own testers drive.
+_TRANSFORMERS_FILES = (
+    "tests/generation/test_logits_process.py",
+    "tests/generation/test_stopping_criteria.py",
+    "tests/generation/test_utils.py",
+    "tests/trainer/test_trainer.py",
+    "tests/trainer/test_trainer_checkpointing.py",
+    "tests/trainer/test_trainer_utils.py",
+    "tests/utils/test_cache_utils.py",
+)
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}  # so that an outcome depends on the device, and not on a download
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +48,7 @@ class Part:
     # Relative to `root`, as they stand in the ids.
     files: tuple[str, ...]
     is_upstream: bool = False
-    variables: Callable[[str], dict[str, str]] = _no_variables
+    variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
     keywords: str = ""
     only: tuple[str, ...] = ()
@@ -47,24 +71,38 @@ def is_under(test_id: str, start: str) -> bool:
     return test_id == start or test_id.startswith((f"{start}/", f"{start}::", f"{start}["))
 
 
-def _own(suite: str) -> Part:
-    return Part(suite, _OWN / suite, tuple(sorted(path.name for path in (_OWN / suite).glob("test_*.py"))))
+def _own(suite: str, variables: Mapping[str, str] = _OFFLINE, notes: tuple[str, ...] = ()) -> Part:
+    files = tuple(sorted(path.name for path in (_OWN / suite).glob("test_*.py")))
+    return Part(suite, _OWN / suite, files, variables=variables, notes=notes)
 
 
-def _smoke(checkouts: Sequence[Path]) -> list[Part]:
-    from ..suites.smoke import pretrained
-
-    folder = pretrained.download()
-    notes = (
-        () if folder else (f"{pretrained.NAME} could not be downloaded, so smoke used a small random model.",)
-    )
-    variables = {pretrained.VARIABLE: str(folder or "")}
-    return [dataclasses.replace(_own("smoke"), variables=lambda _: variables, notes=notes)]
+def _upstream(library: str, files: Sequence[str], checkouts: Mapping[str, Path]) -> Part:
+    root = checkouts.get(library) or upstream.fetch(library)
+    notes = (upstream.describe_checkout(library, root),) if library in checkouts else ()
+    present = tuple(file for file in files if (root / file).is_file())
+    return Part(library, root, present, is_upstream=True, variables=_OFFLINE, notes=notes)
 
 
-_SUITES: dict[str, Callable[[Sequence[Path]], list[Part]]] = {
+def _smoke(checkouts: Mapping[str, Path]) -> list[Part]:
+    if folder := pretrained.download():
+        return [_own("smoke", {pretrained.VARIABLE: str(folder)})]
+    note = f"{pretrained.NAME} could not be downloaded (no network?), so smoke used a small random model."
+    return [_own("smoke", {pretrained.VARIABLE: ""}, (note,))]
+
+
+def _transformers(checkouts: Mapping[str, Path]) -> list[Part]:
+    theirs = _upstream("transformers", _TRANSFORMERS_FILES, checkouts)
+    variables = {**_OFFLINE, "ANYDEVICE_CONFORMANCE_TRANSFORMERS": str(theirs.root)}
+    return [_own("transformers", variables, theirs.notes), dataclasses.replace(theirs, notes=())]
+
+
+_SUITES: dict[str, Callable[[Mapping[str, Path]], list[Part]]] = {
     "smoke": _smoke,
-    "fixes": lambda _: [_own("fixes")],
+    "fixes": lambda _: [_own("fixes", {})],
+    "runtime": lambda _: [_own("runtime")],
+    "accelerate": lambda checkouts: [_upstream("accelerate", _ACCELERATE_FILES, checkouts)],
+    "transformers": _transformers,
+    "architectures": lambda _: [_own("architectures")],
 }
 
 
@@ -78,7 +116,7 @@ def choose(suites: Sequence[str], tests: Sequence[str]) -> list[str]:
     return [suite for suite in _SUITES if suite in names or "all" in names]
 
 
-def prepare(suite: str, checkouts: Sequence[Path], keywords: str, tests: Sequence[str]) -> list[Part]:
+def prepare(suite: str, checkouts: Mapping[str, Path], keywords: str, tests: Sequence[str]) -> list[Part]:
     """Downloads what the suite needs. Files that hold none of `tests` are left out."""
     parts = []
     for part in _SUITES[suite](checkouts):
@@ -87,8 +125,6 @@ def prepare(suite: str, checkouts: Sequence[Path], keywords: str, tests: Sequenc
             for file in part.files
             if not tests or any(is_under(f"{suite}/{file}", test.partition("::")[0]) for test in tests)
         )
-        both = " and ".join(f"({text})" for text in (part.keywords, keywords) if text.strip())
         if files:
-            keywords_used = both if part.keywords else keywords
-            parts.append(dataclasses.replace(part, files=files, keywords=keywords_used, only=tuple(tests)))
+            parts.append(dataclasses.replace(part, files=files, keywords=keywords, only=tuple(tests)))
     return parts

@@ -9,6 +9,7 @@ from ..results import Outcome
 
 class Request(msgspec.Struct):
     test: str
+    seconds: float
     # pytest keeps the fixtures that the next test shares, so it must be told which that is.
     next_test: str | None = None
     # Run with these fixes taken out.

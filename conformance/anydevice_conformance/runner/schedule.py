@@ -90,7 +90,7 @@ class Schedule:
             "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // self._jobs)),
             **targets.variables(lane.device, lane.mode),
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-            **part.variables(lane.device.torch_type if lane.device else "cpu"),
+            **part.variables,
         }
         return contextlib.closing(Worker(part.suite, arguments, variables, self._stop))
 
@@ -118,7 +118,7 @@ class Schedule:
             pending = set(self._pending(lane, part) or ()).intersection(own)
             tests = [test for test in own if test in pending]
             for test, next_test in zip_longest(tests, tests[1:]):
-                ran = worker.run(Request(test, next_test), self._timeout)
+                ran = worker.run(Request(test, self._timeout, next_test))
                 for name, reason in ran.failed.items():
                     note = scrub(f"The fix {name} could not be applied: {reason}")
                     if (lane.name, note) not in self._journal.notes:
@@ -149,10 +149,10 @@ class Schedule:
         with self._worker(lane, part) as worker:
 
             def fails_without(test: str, fixes: tuple[str, ...]) -> bool:
-                return worker.run(Request(test, without=fixes), self._timeout).outcome.status in FAILING
+                return worker.run(Request(test, self._timeout, without=fixes)).outcome.status in FAILING
 
             for test in tests:
-                again = worker.run(Request(test), self._timeout)
+                again = worker.run(Request(test, self._timeout))
                 name = None
                 if again.outcome.status is Status.PASS:
                     name = find_fix(again.applied, found, functools.partial(fails_without, test))

@@ -60,6 +60,7 @@ def variables(device: Device | None, mode: Mode) -> dict[str, str]:
     own = {
         "HF_ANYDEVICE": str(int(mode == "patched")),
         "ANYDEVICE_CONFORMANCE_DEVICE": device.torch_type if device else "cpu",
+        "TRANSFORMERS_TEST_DEVICE": device.torch_type if device else "cpu",
     }
     if device is None:
         return _inherited() | own | dict.fromkeys(_VISIBLE_DEVICES, "")

@@ -5,6 +5,8 @@ Usage: python -m anydevice_conformance.runner.worker SUITE ROOT PYTEST_ARGUMENTâ
 
 from __future__ import annotations
 
+import faulthandler
+import gc
 import os
 import queue
 import sys
@@ -77,11 +79,16 @@ class _Plugin:
         items = {f"{self._file_id(item)}::{item.nodeid.partition('::')[2]}": item for item in session.items}
         cases = [Case(test_id, _feature(item)) for test_id, item in items.items()]
         self._channel.send(Collected(cases, self._files))
+        gc.freeze()  # the libraries collect garbage at every turn, and each time would walk all their modules
         while True:
             request = self._channel.requests.get()
             if item := items.get(request.test):
                 self._leave_out(request.without)
-                self._channel.send(self._run(item, items.get(request.next_test or "")))
+                # Just before the runner gives up, tell the log where the test stands.
+                faulthandler.dump_traceback_later(max(request.seconds - 1, request.seconds / 2), file=2)
+                ran = self._run(item, items.get(request.next_test or ""))
+                faulthandler.cancel_dump_traceback_later()
+                self._channel.send(ran)
             else:
                 self._channel.send(Ran(Outcome(Status.ERROR, "A second collection did not find this test.")))
 
@@ -100,7 +107,7 @@ class _Plugin:
     def _run(self, item: pytest.Item, next_item: pytest.Item | None) -> Ran:
         self._reports.clear()
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=next_item)
-        statuses = hf_anydevice.status() if self._is_patched else []
+        statuses = hf_anydevice.status() if self._is_patched and "torch" in sys.modules else []
         applied = tuple(status.name for status in statuses if status.state == "applied")
         marked = {name for marker in item.iter_markers("fix") for name in marker.args}
         failed = {status.name: status.reason for status in statuses if status.state == "failed"}
@@ -142,14 +149,13 @@ def _hide_mps() -> None:
     """Upstream's tests take any device that they see, and no variable hides this one."""
     import torch
 
-    if torch.backends.mps.is_built():
-        for module in (torch.backends.mps, torch.mps, getattr(torch, "accelerator", torch.mps)):
-            module.is_available = lambda: False  # type: ignore[attr-defined]
+    for module in (torch.backends.mps, torch.mps, getattr(torch, "accelerator", torch.mps)):
+        module.is_available = lambda: False  # type: ignore[attr-defined]
 
 
 def main(suite: str, root: str, *pytest_arguments: str) -> int:
     channel = _Channel()
-    if os.environ["ANYDEVICE_CONFORMANCE_DEVICE"] == "cpu":
+    if os.environ["ANYDEVICE_CONFORMANCE_DEVICE"] == "cpu" and sys.platform == "darwin":
         _hide_mps()
     return pytest.main(list(pytest_arguments), plugins=[_Plugin(channel, suite, Path(root))])
 

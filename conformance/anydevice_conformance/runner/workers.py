@@ -48,13 +48,13 @@ class Worker:
         assert isinstance(reply, Outcome)
         return Collected([], {self._suite: reply})
 
-    def run(self, request: Request, seconds: float) -> Ran:
+    def run(self, request: Request) -> Ran:
         if self._process is None:
             collected = self.collect()
             if self._process is None:
                 return Ran(collected.files[self._suite])
         self._process.send(request)
-        reply = self._process.receive(seconds)
+        reply = self._process.receive(request.seconds)
         if isinstance(reply, Ran):
             return reply
         self.close()

@@ -1,0 +1,1 @@
+"""Every model type that builds small, forward and backward, against the CPU."""

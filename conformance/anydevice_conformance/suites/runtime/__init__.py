@@ -1,0 +1,4 @@
+"""Each fact about a device that the simulator and the fixes assume.
+
+They come from the runtimes' source. A failure on hardware means that we are wrong: please report it.
+"""

@@ -1,0 +1,80 @@
+"""Which operators are missing, and what happens then."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_MISSING_ON_MPS: dict[str, Callable[[Tensor], Any]] = {
+    "_ctc_loss": lambda x: functional.ctc_loss(x[:, None], x[:1, :2].long(), [4], [2]),  # type: ignore[arg-type]
+    "_upsample_bilinear2d_aa_backward": lambda x: (
+        functional.interpolate(x.requires_grad_()[None, None], (2, 2), mode="bilinear", antialias=True)
+        .sum()
+        .backward()
+    ),
+    "_linalg_eigh": torch.linalg.eigh,
+    "linalg_matrix_exp": torch.linalg.matrix_exp,
+    "poisson": torch.poisson,
+    "take": lambda x: x.take(x[0].long()),
+    "mode": torch.mode,
+}
+_PRESENT: dict[str, Callable[[Tensor], Tensor]] = {
+    "isin": lambda x: torch.isin(x.long(), x[0].long()),
+    "histc": lambda x: torch.histc(x, 4, 0, 16),
+    "cumsum": lambda x: x.long().cumsum(1),
+    "unique": lambda x: x.long().unique(),
+    "topk": lambda x: x.topk(2).indices,
+}
+
+
+@pytest.mark.of("mps")
+@pytest.mark.parametrize("name", _MISSING_ON_MPS)
+def test_a_missing_operator_raises(name: str, device: torch.device) -> None:
+    with pytest.raises(
+        NotImplementedError, match=f"aten::{name}.*not currently implemented for the MPS device"
+    ):
+        _MISSING_ON_MPS[name](torch.ones(4, 4, device=device))
+
+
+@pytest.mark.parametrize("name", _PRESENT)
+def test_an_operator_that_generation_needs_works(name: str, device: torch.device) -> None:
+    values = torch.arange(16.0).view(4, 4)
+    assert torch.equal(_PRESENT[name](values.to(device)).cpu(), _PRESENT[name](values))
+
+
+@pytest.mark.of("mps")
+def test_adaptive_pooling_needs_a_size_that_divides(device: torch.device) -> None:
+    with pytest.raises(RuntimeError, match="divisible"):
+        functional.adaptive_avg_pool2d(torch.ones(1, 1, 7, 7, device=device), 3)
+
+
+@pytest.mark.of("mps")
+def test_the_fallback_variable_is_read_only_as_torch_loads(in_new_process: Callable[..., str]) -> None:
+    code = """
+        os.environ["PYTORCH_ENABLE_MPS_FALLBACK"] = "1"
+        try:
+            print(torch.poisson(torch.ones(1, device=DEVICE)).device.type)
+        except NotImplementedError:
+            print("missing")
+    """
+    assert in_new_process(code, PYTORCH_ENABLE_MPS_FALLBACK="0") == "missing"
+    assert in_new_process(code, PYTORCH_ENABLE_MPS_FALLBACK="1") == "mps"
+
+
+@pytest.mark.of("mps")
+def test_collectives_do_not_take_its_tensors(in_new_process: Callable[..., str]) -> None:
+    outcome = in_new_process("""
+        from torch import distributed
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        try:
+            distributed.all_reduce(torch.ones(1, device=DEVICE))
+            print("reduced")
+        except RuntimeError:
+            print("refused")
+    """)
+    assert outcome == "refused"

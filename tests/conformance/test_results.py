@@ -1,0 +1,138 @@
+"""The result format, and the commands that read it."""
+
+import copy
+import gzip
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from anydevice_conformance import junit, results, totals
+from anydevice_conformance.dashboard.columns import merge
+
+
+def test_the_sample_of_version_1_gives_each_verdict(sample_path):
+    assert [str(test.verdict) for test in results.read(sample_path).tests] == [
+        "pass",
+        "mended",
+        "unexpected failure",
+        "fails on the CPU too",
+        "broken by a fix",
+        "known failure",
+        "does not apply",
+        "unexpected pass",
+        "skip",
+        "not run",
+        "pass",
+    ]
+
+
+def test_what_is_written_is_the_format_of_the_sample(sample, sample_path, tmp_path):
+    results.write(results.read(sample_path), tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == sample
+    assert [path.name for path in tmp_path.iterdir()] == ["again.json"]
+
+
+def test_a_file_that_cannot_be_imported_is_never_blamed_on_upstream():
+    error = results.Outcome(results.Status.ERROR)
+    assert results.Test("accelerate/tests/test_b.py", "", error, error, error).verdict in results.UNEXPECTED
+
+
+def test_the_score_counts_known_failures_and_rounds_down(sample_path):
+    assert totals.score(results.read(sample_path).tests) == (4, 2, 3)
+    assert "patched 9,999 (99.9%)" in str(totals.Score(10_000, 0, 9_999))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_result_saved_on_windows_reads_the_same(encoding, sample_path, saved):
+    resaved = saved(sample_path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert results.read(resaved) == results.read(sample_path)
+
+
+BAD_FILES = {
+    "cut": (lambda sample: json.dumps(sample).encode()[:900], "cut short"),
+    "empty": (lambda sample: b"", "cut short"),
+    "packed": (lambda sample: gzip.compress(json.dumps(sample).encode()), "not text"),
+    "foreign": (lambda sample: {"version": 1, "tests": []}, "not a conformance result"),
+    "list": (lambda sample: [sample], "not a conformance result"),
+    "nested": (lambda sample: b'{"a":' * 200_000, "not a conformance result"),
+    "newer": (lambda sample: sample | {"version": 2, "tests": "changed"}, "format version 2"),
+    "status": (
+        lambda sample: sample | {"tests": [{"id": "a", "feature": "", "cpu": {"status": "?"}}]},
+        "damaged",
+    ),
+    "twice": (lambda sample: sample | {"tests": sample["tests"] * 2}, "twice"),
+}
+
+
+@pytest.mark.parametrize("kind", [*BAD_FILES, "oversized", "missing"])
+def test_a_bad_result_is_refused_by_name_and_the_dashboard_stays(
+    kind, sample, sample_path, saved, conformance, tmp_path
+):
+    bad, words = tmp_path / "theirs.json", "No such file"
+    if kind in BAD_FILES:
+        make, words = BAD_FILES[kind]
+        saved(make(sample), bad.name)
+    elif kind == "oversized":
+        words = "128 MiB"
+        with bad.open("wb") as file:
+            file.truncate(results.MAX_BYTES + 1)
+    conformance("report", sample_path, "--out", tmp_path / "site")
+    page = (tmp_path / "site/index.html").read_bytes()
+
+    for arguments in (["report", sample_path, bad, "--out", tmp_path / "site"], ["diff", sample_path, bad]):
+        printed = conformance(*arguments, status=2)
+        assert "theirs.json" in printed
+        assert words in printed
+    assert [path.read_bytes() for path in (tmp_path / "site").iterdir()] == [page]
+
+
+def test_a_place_that_cannot_be_written_is_named(sample_path, saved, conformance):
+    assert "cannot write" in conformance("report", sample_path, "--out", saved(b"a file"), status=2)
+
+
+def test_runs_of_one_device_share_a_column_and_the_latest_outcome_wins(sample, saved):
+    first, second = copy.deepcopy(sample["tests"][:2])
+    first["patched"]["status"], second["patched"]["status"] = "fail", "not run"
+    later = sample | {"started": "2026-12-26T00:00:00Z", "tests": [first, second]}
+    real = sample | {"device": sample["device"] | {"kind": "hardware", "profile": ""}}
+    older_line = sample | {"environment": sample["environment"] | {"packages": {"transformers": "4.57.6"}}}
+
+    columns = merge(results.read(saved(run)) for run in (later, older_line, sample, real, sample))
+    assert [(column.device.label, column.release_line[:14], len(column.runs)) for column in columns] == [
+        ("mps (hardware)", "transformers 5", 1),
+        ("mps (simulated)", "transformers 5", 2),
+        ("mps (simulated)", "transformers 4", 1),
+    ]
+    assert [str(columns[1].tests[test["id"]].patched.status) for test in (first, second)] == ["fail", "pass"]
+
+
+def test_diff_counts_new_failures_new_passes_and_removed_tests_apart(sample, sample_path, saved, conformance):
+    assert "New failures: 0\nNew passes: 0\nRemoved tests: 0" in conformance("diff", sample_path, sample_path)
+    tests = sample["tests"]
+    tests[0]["patched"] = {"status": "crash", "message": "[bold]\x1b[2J"}
+    tests[2]["patched"] = tests[3]["patched"] = {"status": "pass"}
+    tests[7]["patched"] = {"status": "skip"}
+    del tests[4:7]
+    tests.append({"id": "smoke/new.py::test", "feature": "", "patched": {"status": "pass"}})
+
+    printed = conformance("diff", sample_path, saved(sample), status=1)
+    counts = [line for line in printed.splitlines()[2:] if not line.startswith(" ")]
+    assert counts == [
+        "New failures: 1",
+        "New passes: 2",
+        "Removed tests: 3",
+        "No longer run: 1",
+        "Added tests that do not fail: 1",
+    ]
+    assert "crash: [bold]\ufffd[2J" in printed
+
+
+def test_junit_is_red_only_for_unexpected_failures(sample, saved, tmp_path):
+    sample["tests"][2]["patched"] = {"status": "fail", "message": "<b>&\x00"}
+    junit.write([results.read(saved(sample))], tmp_path / "junit.xml")
+    suite = ElementTree.parse(tmp_path / "junit.xml").find("testsuite")
+    counts = [suite.get(name) for name in ("name", "tests", "failures", "errors", "skipped")]
+    assert counts == ["mps (simulated)", "11", "1", "1", "5"]
+    assert suite.find("testcase/failure").text == "<b>&\ufffd"
+    assert suite.find("testcase/error").get("type") == "crash"

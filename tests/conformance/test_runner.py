@@ -1,0 +1,249 @@
+"""The runner, on small checkouts whose tests misbehave on purpose."""
+
+import getpass
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from anydevice_conformance import printing, results, runner
+from anydevice_conformance.errors import ConformanceError
+from anydevice_conformance.runner import catalogue
+from anydevice_conformance.runner.attribution import find_fix
+from interpreters import environment, run, run_code
+
+COMMAND = ["-m", "hf_anydevice.cli", "conformance", "run"]
+PREAMBLE = """\
+import os, pathlib, time, pytest
+DEVICE, IS_PATCHED = os.environ["ANYDEVICE_CONFORMANCE_DEVICE"], os.environ["HF_ANYDEVICE"] == "1"
+HERE = pathlib.Path(__file__).parent
+def note(name):
+    with (HERE / "ran").open("a") as file:
+        print(name, DEVICE, IS_PATCHED, file=file)
+"""
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    def make(library="accelerate", **files):
+        (tmp_path / "src" / library).mkdir(parents=True)
+        (tmp_path / "src" / library / "__init__.py").write_text('__version__ = "0.1"')
+        for name, code in files.items():
+            path = tmp_path / "tests" / f"{name}.py"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(PREAMBLE + textwrap.dedent(code))
+        return tmp_path
+
+    return make
+
+
+def run_without_torch(root, devices=("mps",), library="accelerate", **settings):
+    """These tests never load torch, so a device need not be found first. Gives each device's tests by name."""
+    options = runner.Options(root / "out", **settings)
+    parts = catalogue.prepare(library, {library: root}, options.keywords, options.tests)
+    found = [results.Device(name, name, name, results.Kind.SIMULATED, name) for name in devices]
+    written = runner.run_parts(parts, found, options, printing.new_console())
+    return [{test.id.rpartition("::")[2]: test for test in results.read(path).tests} for path in written]
+
+
+def ran(root):
+    return (root / "tests/ran").read_text().splitlines()
+
+
+def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
+    root = checkout(
+        test_hooks="""
+        def test_fails(): assert 1 == 2
+        def test_errs(no_such_fixture): pass
+        def test_skips(): pytest.skip("not today")
+        def test_crashes():
+            if IS_PATCHED:
+                if os.fork() == 0:  # it keeps the worker's pipes open
+                    time.sleep(4)
+                    os._exit(0)
+                os.write(2, b"last words")
+                os.abort()
+        def test_hangs():
+            if IS_PATCHED: time.sleep(600)
+        def test_prints_and_reads(): os.write(1, b"{}\\n"); assert os.read(0, 1) == b""
+        """,
+        test_offload="assert DEVICE == 'cpu', 'no import'\ndef test_in_a_broken_file(): pass",
+        test_utils="import no_such_module",
+    )
+    [tests] = run_without_torch(root, timeout=3)
+    assert {name: f"{t.cpu.status}, {t.patched.status}: {t.verdict}" for name, t in tests.items()} == {
+        "test_fails": "fail, fail: fails on the CPU too",
+        "test_errs": "error, error: fails on the CPU too",
+        "test_skips": "skip, skip: skip",
+        "test_crashes": "pass, crash: broken by a fix",
+        "test_hangs": "pass, timeout: broken by a fix",
+        "test_prints_and_reads": "pass, pass: pass",
+        "test_in_a_broken_file": "pass, error: unexpected failure",
+        "accelerate/tests/test_utils.py": "error, error: unexpected failure",
+    }
+    assert tests["test_fails"].patched.message.startswith("assert 1 == 2")
+    assert tests["test_skips"].patched.message == "not today"
+    assert "last words" in tests["test_crashes"].patched.message
+    assert "test_hangs" in tests["test_hangs"].patched.message  # where it stood
+
+
+def test_in_parallel_each_chosen_test_runs_once_and_the_cpu_is_shared(checkout):
+    root = checkout(test_hooks="@pytest.mark.parametrize('n', 'vwxyz')\ndef test_it(n): note(n)")
+    for tests in run_without_torch(root, ["mps", "mlu"], jobs=10, keywords="not z"):
+        assert [str(test.cpu.status) for test in tests.values()] == ["pass"] * 4
+    assert len(ran(root)) == len(set(ran(root))) == 4 * 5
+
+
+def test_a_checkout_of_transformers_brings_its_own_tests(checkout):
+    root = checkout("transformers", **{"utils/test_cache_utils": "def test_a(): pass\ndef test_ab(): pass"})
+    wanted = "transformers/tests/utils/test_cache_utils.py::test_a"
+    [tests] = run_without_torch(root, library="transformers", tests=[wanted])
+    assert [(test.id, str(test.verdict)) for test in tests.values()] == [(wanted, "pass")]
+
+
+@pytest.mark.parametrize(("keywords", "words"), [("nothing", "no test is selected"), ("a and", "-k takes")])
+def test_a_selection_of_nothing_is_a_wrong_call(keywords, words, checkout):
+    root = checkout(test_hooks="def test_it(): pass")
+    with pytest.raises(ConformanceError, match=words):
+        run_without_torch(root, keywords=keywords)
+    assert list((root / "out").iterdir()) == []
+
+
+def test_a_result_names_no_user_host_home_or_token(checkout):
+    private = [getpass.getuser(), socket.gethostname(), str(Path.home()), "hf_" + "x" * 34, "me:password"]
+    message = "{} at {} in {}/models with {} from https://{}@example.org".format(*private)
+    root = checkout(test_hooks=f"def test_it(): raise OSError({message!r})")
+    [tests] = run_without_torch(root)
+    assert tests["test_it"].stock.message.startswith("OSError: <user> at <host> in ~/models with <secret>")
+    [text] = [path.read_text() for path in (root / "out").iterdir()]
+    assert [word for word in [*private, str(root)] if word in text.replace("<user>", "")] == []
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_run_goes_on_after_a_kill_and_after_ctrl_c(checkout):
+    root = checkout(
+        test_hooks="""
+        @pytest.mark.parametrize("name", ["first", "kill", "interrupt", "last"])
+        def test_it(name):
+            if name in ("kill", "interrupt") and DEVICE == "mps" and not (HERE / name).exists():
+                (HERE / name).touch()
+                time.sleep(600)
+            note(name)
+            assert name != "last" or DEVICE == "cpu"
+        """
+    )
+    (root / "ours.toml").write_text('[[failure]]\nreason = "Listed."\ntests = ["*[first]"]')
+    arguments = [*COMMAND, "--suite", " Accelerate", "--simulate", "MPS ", "--checkout", root, "-j1"]
+    arguments += [
+        "--out",
+        root / "out",
+        "--known-failures",
+        root / "ours.toml",
+        "--junit",
+        root / "junit.xml",
+    ]
+
+    for name, number, status in (
+        ("kill", signal.SIGKILL, -signal.SIGKILL),
+        ("interrupt", signal.SIGINT, 130),
+    ):
+        with subprocess.Popen(
+            [sys.executable, *arguments], env=environment(), start_new_session=True
+        ) as process:
+            wait_until(lambda: (root / "tests" / name).exists() or process.poll() is not None)  # noqa: B023
+            workers = psutil.Process(process.pid).children()
+            os.killpg(process.pid, number)
+        assert process.returncode == status
+        wait_until(lambda: not any(map(is_alive, workers)))  # noqa: B023
+        with next((root / "out").glob(".unfinished-*")).open("a") as journal:
+            journal.write('\n{"type": "Finished", "la')
+    [path] = (root / "out").glob("*.json")
+    unfinished = results.read(path)
+    assert not unfinished.finished
+    assert [str(test.stock.status) for test in unfinished.tests] == ["pass", "pass", "not run", "not run"]
+
+    finished = run(*arguments, status=1)
+    assert len(ran(root)) == len(set(ran(root))) == 4 * 3
+    assert "Unexpected failures: 1" in finished.stdout
+    assert "Unexpected passes" in finished.stdout
+    assert "checkout of version 0.1, though" in finished.stdout
+    assert sorted(file.name for file in (root / "out").iterdir()) == ["index.html", path.name]
+    assert 'failures="1"' in (root / "junit.xml").read_text()
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_the_fix_that_mends_an_upstream_test_is_found(checkout):
+    root = checkout(
+        test_hooks="""
+        def test_it():
+            if DEVICE != "cpu":
+                import torch
+                torch.poisson(torch.ones(1, device=DEVICE))
+        """
+    )
+    [tests] = run_without_torch(root)
+    assert tests["test_it"].mended_by == ("missing-operators",)
+
+
+@pytest.mark.parametrize("likely", ["", "c", "g"])
+def test_the_search_finds_a_fix_that_is_needed_and_invents_none(likely):
+    for needed in "abcdefg":
+        assert find_fix("abcdefg", likely, lambda without: needed in without) == needed  # noqa: B023
+    assert find_fix("abcdefg", likely, lambda without: {"a", "b"} <= set(without)) is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "words"),
+    [
+        ([], {}, "conformance run --simulate mps"),
+        (["--simulate", "tpu"], {}, "mps, rocm, mlu"),
+        ([], {"HF_ANYDEVICE_DEVICE": "mps"}, "cannot reach"),
+        (["--suite", "smok"], {}, "smoke, fixes, runtime, accelerate, transformers, architectures, all"),
+        (["--checkout", "."], {}, "is no checkout"),
+    ],
+)
+def test_a_wrong_call_says_what_would_be_right(arguments, variables, words, tmp_path):
+    refused = run(*COMMAND, *arguments, status=2, cwd=tmp_path, **variables)
+    assert words in refused.stderr
+    assert "Traceback" not in refused.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_missing_extra_is_named():
+    code = """
+        import sys
+        from hf_anydevice.cli import main
+        sys.modules["msgspec"] = None
+        sys.exit(main(["conformance", "run"]))
+    """
+    assert "hf-anydevice[conformance]" in run_code(code, status=2).stderr
+
+
+def test_the_cpu_lane_of_a_mac_sees_no_gpu():
+    code = """
+        from anydevice_conformance.runner import worker
+        worker._hide_mps()
+        from accelerate.test_utils.testing import torch_device
+        from accelerate import Accelerator
+        print(torch_device, Accelerator().device)
+    """
+    assert run_code(code, simulate="mps", HF_ANYDEVICE="0").stdout.split() == ["cpu", "cpu"]

@@ -1,0 +1,46 @@
+"""The shipped suites, through the command, on simulated devices."""
+
+import pytest
+
+from anydevice_conformance import results
+from interpreters import run
+
+
+def conformance_run(folder, *arguments, **variables):
+    finished = run("-m", "hf_anydevice.cli", "conformance", "run", "--out", folder, *arguments, **variables)
+    [result] = map(results.read, folder.glob("*.json"))
+    return result, finished.stdout
+
+
+def test_smoke_shows_stock_failing_and_patched_passing_with_no_network(tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
+    result, printed = conformance_run(tmp_path, "--simulate", "mps", **offline)
+    assert "small random model" in printed
+    assert "mps (simulated)" in printed
+    assert (result.device.kind, result.finished) == (results.Kind.SIMULATED, True)
+    assert [(str(test.stock.status), str(test.patched.status), *test.mended_by) for test in result.tests] == [
+        ("pass", "pass"),
+        ("fail", "pass", "checkpoint-rng"),
+        ("fail", "pass", "trainer-resume-rng"),
+        ("fail", "pass", "trainer-memory-metrics"),
+        ("fail", "pass", "trainer-tf32"),
+    ]
+    assert "test_reports_memory" in (tmp_path / "index.html").read_text()
+
+
+def test_a_short_subset_of_the_tests_of_accelerate(tmp_path):
+    files = [f"--test=accelerate/tests/test_{name}.py" for name in ("hooks", "offload", "optimizer")]
+    result, _ = conformance_run(tmp_path, "--simulate", "mps", *files)
+    assert result.verdicts()[results.Verdict.PASS] >= 15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", ["mps", "rocm", "mlu"])
+@pytest.mark.parametrize(
+    ("suite", "fewest"), [("runtime", 25), ("accelerate", 150), ("transformers", 100), ("architectures", 150)]
+)
+def test_a_whole_suite_has_no_unexpected_outcome(suite, fewest, profile, tmp_path):
+    result, _ = conformance_run(tmp_path, "--suite", suite, "--simulate", profile)
+    verdicts = result.verdicts()
+    assert verdicts[results.Verdict.PASS] + verdicts[results.Verdict.MENDED] >= fewest
+    assert not verdicts[results.Verdict.UNEXPECTED_PASS]
