@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -112,9 +113,14 @@ def check_sinks(name: str, sinks: Tensor, q: Tensor) -> None:
         raise TypeError(f"{name} must be a float tensor, not {sinks.dtype}")
 
 
-def check_softcap(softcap: float) -> None:
-    if not 0 <= softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite, or 0 for none, not {softcap}")
+def read_number(name: str, given: Any, below: float = math.inf, least: float = 0.0) -> float:
+    try:
+        number = float(given)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a number, not {given!r}") from None
+    if not least <= number < below:
+        raise ValueError(f"{name} must be at least {least:g} and below {below:g}, not {given}")
+    return number
 
 
 def read_options(
@@ -130,9 +136,7 @@ def read_options(
     wants_lse: bool,
     deterministic: bool = False,
 ) -> Options:
-    if not 0 <= dropout_p < 1:
-        raise ValueError(f"dropout_p must be at least 0 and below 1, not {dropout_p}")
-    check_softcap(softcap)
+    dropout_p = read_number("dropout_p", dropout_p, below=1)
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise ValueError(f"window_size must be a pair (left, right), not {window_size!r}")
     left, right = window_size
@@ -141,11 +145,13 @@ def read_options(
     if s_aux is not None:
         check_sinks("s_aux", s_aux, q)
     return Options(
-        q.shape[-1] ** -0.5 if softmax_scale is None else float(softmax_scale),
+        q.shape[-1] ** -0.5
+        if softmax_scale is None
+        else read_number("softmax_scale", softmax_scale, least=-math.inf),
         left,
         0 if causal else right,
-        float(softcap),
-        float(dropout_p),
+        read_number("softcap", softcap),
+        dropout_p,
         None if alibi_slopes is None else _read_slopes(alibi_slopes, batch, q),
         s_aux,
         wants_lse,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._autocast import autocast
-from ._checks import DENSE, check_batch, check_device, check_qkv, check_sinks, check_softcap, check_tensor
+from ._checks import DENSE, check_batch, check_device, check_qkv, check_tensor
 from ._problem import Band, Options
 from ._tiled import device_tile_bytes, tiled_attention
 
@@ -15,7 +15,7 @@ _LONG = 1024
 
 
 def is_long(query_count: int, key_count: int, matrices: int, device: torch.device) -> bool:
-    """Whether so many score matrices are worth not building: one is large, or together they outgrow a tile."""
+    """Whether the score matrices are best not built: one is large, or together they outgrow a tile."""
     scores = query_count * key_count
     return scores >= _LONG**2 or scores * matrices * torch.float32.itemsize > device_tile_bytes(device)
 
@@ -29,11 +29,8 @@ def tiled_sdpa(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-    *,
-    softcap: float = 0.0,
-    sinks: Tensor | None = None,
 ) -> Tensor:
-    """SDPA for (B, H, L, D) inputs in linear memory, with an optional softcap and (H,) sinks.
+    """SDPA for (B, H, L, D) inputs in linear memory.
 
     Like SDPA it aligns `is_causal` top left, follows autocast, and gives zeros for a fully masked row.
     Given both a mask and `is_causal`, it applies both. The result is a transposed (B, L, H, Dv) tensor.
@@ -50,14 +47,11 @@ def tiled_sdpa(
         raise ValueError(f"key has {k.shape[2]} heads and query has {heads}, which needs enable_gqa=True")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, not {dropout_p}")
-    check_softcap(softcap)
-    if sinks is not None:
-        check_sinks("sinks", sinks, q)
     if attn_mask is not None:
         attn_mask = _read_mask(attn_mask, (batch, heads, query_count, k.shape[1]), q)
 
     scale = head_dim**-0.5 if scale is None else float(scale)
-    options = Options(scale, softcap=float(softcap), dropout_p=float(dropout_p), sinks=sinks)
+    options = Options(scale, dropout_p=float(dropout_p))
     band = Band(offset=0, left=-1, right=0 if is_causal else -1)
     return tiled_attention(q, k, v, band, attn_mask, options).out.transpose(1, 2)
 

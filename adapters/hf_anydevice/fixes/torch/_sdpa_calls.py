@@ -36,7 +36,7 @@ class Call(NamedTuple):
 
 
 def read(arguments: tuple[Any, ...], options: dict[str, Any], device_type: str) -> Call | None:
-    """None for another device, a wrong call, or tensors that bring their own attention or are being traced."""
+    """None for another device, a wrong call, or tensors that are traced or bring their own attention."""
     query = arguments[0] if arguments else options.get("query")
     if type(query) is not Tensor or query.device.type != device_type or query.is_nested:
         return None
@@ -78,15 +78,16 @@ def _suits_tiled(call: Call) -> bool:
 
 
 def around_forward_kernel(original: Original, call: Call) -> Tensor | None:
-    if call.needs_grad():
-        return None
-    if call.dropout_p > 0:
+    needs_grad = call.needs_grad()
+    if call.dropout_p > 0 and not needs_grad:
         return _unfused(call.autocast())
     query, mask = call.query, call.attn_mask
-    if mask is None or query.ndim < 2:
+    if mask is None or query.ndim < 2 or torch.compiler.is_compiling():
+        return None
+    if torch._C._are_functorch_transforms_active():
         return None
     kernel = query.device, autocast(query[:0]).dtype, query.shape[-1], query.shape[-2] <= _FEW_QUERIES
-    if not _gives_nan_for_masked_rows(original, *kernel):
+    if not _gives_nan_for_masked_rows(original, *kernel, needs_grad):
         return None
     is_boolean = mask.dtype == torch.bool
     blind = ~(mask if is_boolean else autocast(mask) != -math.inf).any(-1, keepdim=True)
@@ -114,9 +115,16 @@ def _unfused(call: Call) -> Tensor:
 
 @functools.cache
 def _gives_nan_for_masked_rows(
-    attend: Original, device: torch.device, dtype: torch.dtype, head_dim: int, has_few_queries: bool
+    attend: Original,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    has_few_queries: bool,
+    needs_grad: bool,
 ) -> bool:
     length = 2 if has_few_queries else 4 * _FEW_QUERIES
-    ones = torch.ones(1, 1, length, head_dim, dtype=dtype, device=device)
+    ones = torch.ones(1, 1, length, head_dim, dtype=dtype, device=device, requires_grad=needs_grad)
     nothing = torch.zeros(1, 1, length, length, dtype=torch.bool, device=device)
-    return bool(attend(ones, ones, ones, nothing).isnan().any())
+    # Checkpointing counts the tensors that each pass saves, and only its first pass would come here.
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach(), lambda saved: saved):
+        return bool(attend(ones, ones, ones, nothing).isnan().any())

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     upstream="https://github.com/pytorch/pytorch/issues/156707",
 )
 def forward_kernel(torch: Any, backend: Backend, patch: Patcher) -> None:
-    if getattr(backend, "drops_attention_without_grad", backend.name != "mps"):
+    if backend.drops_attention_without_grad:
         raise NotNeeded("this device has no kernel of its own for inputs that need no gradient")
     _route(torch, backend, patch, lambda calls: calls.around_forward_kernel)
 
@@ -51,3 +51,8 @@ def _route(torch: Any, backend: Backend, patch: Patcher, choose: Callable[[Any],
         call = _sdpa_calls.read(arguments, options, device_type)
         out = None if call is None else serve(original, call)
         return original(*arguments, **options) if out is None else out
+
+    # TorchScript knows the function by identity, and has no source to compile in its place.
+    torch.jit._builtins._register_builtin(
+        torch.nn.functional.scaled_dot_product_attention, "aten::scaled_dot_product_attention"
+    )

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._packed_inputs import Packing, caches_of, tokens_of
+from ._packed_inputs import CACHE_NAMES, Packing, caches_of, tokens_of
 
 Arguments = dict[str, Any]
 # These describe the whole row, and the model makes its own for a sample.
 _REMADE = ("cache_position",)
 _SHARED = ("head_mask", "cross_attn_head_mask", "num_items_in_batch")
-_STATE_FIELDS = ("cache", "past_key_values", "cache_params", "mems", "state", "past_buckets_states")
 
 
 def refusal(model: Any, cause: str) -> str:
@@ -65,19 +64,18 @@ def run_apart(
         )
         for index in groups.indices
     ]
-    if not isinstance(outputs[0], Mapping):
-        raise ValueError(refusal(model, "its output has no named fields to join"))
     try:
-        fields = {name: groups.join(name, [output[name] for output in outputs]) for name in outputs[0]}
+        joined = groups.join("output", outputs)
     except _NotPerToken as error:
-        raise ValueError(refusal(model, f"its output {error} is not given token by token")) from None
-    joined = type(outputs[0])(**fields)
-    return joined if wants_fields else tuple(joined.values())
+        raise ValueError(refusal(model, f"its {error} is not given token by token")) from None
+    return joined.to_tuple() if not wants_fields and hasattr(joined, "to_tuple") else joined
 
 
 def _why_not(model: Any, arguments: Arguments, packing: Packing) -> str | None:
     if caches_of(arguments):
         return "they must run one by one, and cannot share the cache that was passed"
+    if arguments.get("labels") is not None:
+        return "they must run one by one, and their losses cannot be joined"
     if name := _first_unsplittable(arguments, packing):
         return f"they must run one by one, and {name} cannot be cut into samples"
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
@@ -87,7 +85,7 @@ def _why_not(model: Any, arguments: Arguments, packing: Packing) -> str | None:
     if any(_is_sharded(parameter) for parameter in model.parameters()):
         return "they must run one by one, and every process of a sharded model must make the same calls"
     if model.training and any(map(_checkpoints_reentrantly, model.modules())):
-        return "they must run one by one, which on several processes needs checkpointing with use_reentrant=False"
+        return "they must run one by one, and several processes then need use_reentrant=False"
     return None
 
 
@@ -168,12 +166,12 @@ class _Groups:
         self._firsts = [first for group in firsts.values() for first in group]
 
     def join(self, name: str, parts: list[Any]) -> Any:
-        if name in _STATE_FIELDS or parts[0] is None:
+        if name in CACHE_NAMES or parts[0] is None:
             return None
         if type(parts[0]) in (list, tuple):
             return type(parts[0])(self.join(name, list(layer)) for layer in zip(*parts, strict=True))
         if isinstance(parts[0], Mapping):
-            return {key: self.join(name, [part[key] for part in parts]) for key in parts[0]}
+            return type(parts[0])(**{key: self.join(key, [part[key] for part in parts]) for key in parts[0]})
         if not isinstance(parts[0], Tensor):
             raise _NotPerToken(name)
         pairs = list(zip(parts, self.indices, strict=True))

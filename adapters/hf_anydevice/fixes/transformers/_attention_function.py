@@ -39,7 +39,7 @@ def anydevice_attention(
 
         if softcap or s_aux is not None or others.get("head_mask") is not None:
             raise ValueError(
-                f"{type(module).__name__} was given a head mask, or a learned bias beside a softcap or sinks, "
+                f"{type(module).__name__} has a head mask, or a learned bias beside a softcap or sinks, "
                 'which the tiled kernel does not take. Load the model with attn_implementation="eager".'
             )
         options = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal, **others}

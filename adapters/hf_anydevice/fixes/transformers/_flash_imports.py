@@ -1,4 +1,4 @@
-"""Lets chosen modules import the stand-in flash_attn. It never enters `sys.modules`, so no one else finds it."""
+"""Lets chosen modules import the stand-in flash_attn. It stays out of `sys.modules`, unseen by others."""
 
 from __future__ import annotations
 

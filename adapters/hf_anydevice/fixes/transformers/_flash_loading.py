@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from packaging.version import Version
 
 from ... import attention
+from ..._messages import warn_once
 from ...attention import _stand_in, bert_padding
 from ...patching import Original, Patcher
 from . import _flash_imports
@@ -31,6 +35,7 @@ def serve_flash_attention(modeling_utils: Any, patch: Patcher, backend_name: str
     if hasattr(flash_utils, "_lazy_imports"):
         _serve_loader(flash_utils, patch)
         _accept_name(modeling_utils, flash_utils, patch, backend_name)
+        _allow_float32(modeling_utils, patch)
     else:
         _serve_attention_classes(modeling_utils, flash_utils, patch)
 
@@ -48,19 +53,17 @@ def _serve_loader(flash_utils: Any, patch: Patcher) -> None:
 
     def unload() -> None:
         if flash_utils._flash_fn is attention.flash_attn_func:
-            for name in {"_flash_fn", "_process_flash_kwargs_fn", "_loaded_implementation"} & vars(
-                flash_utils
-            ).keys():
-                setattr(flash_utils, name, None)
+            flash_utils._flash_fn = flash_utils._process_flash_kwargs_fn = None
+            if hasattr(flash_utils, "_loaded_implementation"):
+                flash_utils._loaded_implementation = None
 
     patch.on_undo(unload)
 
 
 def _accept_name(modeling_utils: Any, flash_utils: Any, patch: Patcher, backend_name: str | None) -> None:
     def is_ours(model: Any, name: str | None) -> bool:
-        if name != FLASH or not (
-            model._supports_flash_attn or getattr(model, "_supports_flash_attn_2", False)
-        ):
+        offers_flash = model._supports_flash_attn or getattr(model, "_supports_flash_attn_2", False)
+        if name != FLASH or not offers_flash:
             return False
         kernels = getattr(model, "_compatible_flash_implementations", None) or [FLASH]
         return (FLASH in kernels or _KERNEL_WITH_SINKS in kernels) and stands_in()
@@ -91,15 +94,42 @@ def _accept_name(modeling_utils: Any, flash_utils: Any, patch: Patcher, backend_
 
 
 def _prepare(model: Any, flash_utils: Any, patch: Patcher) -> str:
-    if hasattr(sys.modules.get(type(model).__module__), "ModernBertUnpaddedRotaryEmbedding"):
-        # Its flash path is built on flash_attn's Triton classes. Its sdpa path means the same.
-        return "sdpa"
+    if substitute := _substitute(type(model), model.config):
+        return substitute
     _invite_modules(type(model), patch)
     if hasattr(flash_utils, "_loaded_implementation"):
         flash_utils.lazy_import_flash_attention(FLASH)
     else:
         flash_utils.lazy_import_flash_attention(FLASH, force_import=True)
     return FLASH
+
+
+def _substitute(cls: type, config: Any) -> str | None:
+    """Another implementation, for the models whose flash path we cannot make right."""
+    if hasattr(sys.modules.get(cls.__module__), "ModernBertUnpaddedRotaryEmbedding"):
+        substitute, cause = "sdpa", "is built on flash_attn's Triton classes"
+    elif config.model_type == "gpt_neo" and "local" in config.attention_layers:
+        substitute, cause = "eager", "forgets the window of its local layers"
+    else:
+        return None
+    warn_once(f"the flash attention of {config.model_type} {cause}, so it runs with {substitute} attention.")
+    return substitute
+
+
+def _allow_float32(modeling_utils: Any, patch: Patcher) -> None:
+    """For float32, transformers looks for a half dtype in the layer's first `Linear`. GPT-2 has none."""
+    functions = modeling_utils.AttentionInterface._global_mapping
+    original = functions[FLASH]
+    in_float32 = torch.nn.Linear.__new__(torch.nn.Linear)
+    vars(in_float32)["weight"] = SimpleNamespace(dtype=torch.float32)
+
+    @functools.wraps(original)
+    def attend(layer: Any, query: Any, *rest: Any, **options: Any) -> Any:
+        if query.dtype == torch.float32 and not any(isinstance(p, torch.nn.Linear) for p in layer.modules()):
+            layer = SimpleNamespace(**vars(layer), modules=lambda: [in_float32])
+        return original(layer, query, *rest, **options)
+
+    patch.set_item(functions, FLASH, attend)
 
 
 def _serve_attention_classes(modeling_utils: Any, flash_utils: Any, patch: Patcher) -> None:
@@ -116,7 +146,7 @@ def _serve_attention_classes(modeling_utils: Any, flash_utils: Any, patch: Patch
                 patch.set(flash_utils, name, _with_eager_window(getattr(attention, name)))
         _invite_modules(cls, patch)
         if not options.get("hard_check_only"):
-            config._attn_implementation = FLASH
+            config._attn_implementation = _substitute(cls, config) or FLASH
         return config
 
 

@@ -1,8 +1,8 @@
 """Sees every model's forward, and keeps packed samples from meeting in it.
 
 The outermost model reads the marks, since many heads do not pass them on. Its *body*, the model within that
-mixes tokens, is then run in one pass under a mask if it is plain, and otherwise once for each length of sample.
-The head and its loss get one packed row either way.
+mixes tokens, then runs once under a mask if it is plain, and otherwise once for each length of sample. The
+head and its loss get the packed rows either way.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,37 +21,41 @@ from ...patching import Original, Patcher
 from . import _flash_loading
 from ._apart import can_split, refusal, run_apart
 from ._packed_inputs import BOUNDARY_ARGUMENTS, Marks, Packing, find_packing, read_marks, tokens_of
-from ._plain_models import PLAIN_MODULES
+from ._plain_models import FLASH_READS_POSITIONS, NOT_FROM_ZERO, PLAIN_MODULES
 
 Applies = Callable[[Any, torch.device], bool]
 Arguments = dict[str, Any]
 _MASKED = ("sdpa", "eager", "anydevice")
-# On releases without the attention interface, these hand their position ids to flash attention.
-_FLASH_READS_POSITIONS = (
-    "gemma",
-    "llama",
-    "mistral",
-    "mixtral",
-    "olmo",
-    "phi",
-    "phi3",
-    "qwen2",
-    "starcoder2",
-)
+_OWN_MARKS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
+
+
+class _Scope(NamedTuple):
+    """What the models further out have found."""
+
+    # The marks have been read. Position ids that a stock model makes on the way in are not the user's.
+    is_decided: bool = False
+    # Samples that wait for a body, and a list to which each body that takes them adds itself.
+    packing: Packing | None = None
+    takers: list[Any] | None = None
+    # While a plain body runs: each token's span (B, L), and outside compiled graphs their lengths.
+    numbers: Tensor | None = None
+    lengths: list[int] | None = None
 
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        # The marks have been read by a model further out. Position ids that it makes are not the user's.
-        self.is_decided = False
-        # Samples that still wait for the body.
-        self.pending: Packing | None = None
-        # While a plain body runs: each token's span (B, L), and outside compiled graphs their lengths.
-        self.numbers: Tensor | None = None
-        self.lengths: list[int] | None = None
+        self.scope = _Scope()
 
 
 running = _Running()
+
+
+class _Forward(NamedTuple):
+    """What one class's `forward` takes."""
+
+    named: frozenset[str]
+    takes_any: bool
+    is_stock: bool
 
 
 def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies) -> None:
@@ -85,7 +89,7 @@ def _guard(cls: type, base: type, patch: Patcher, applies: Applies) -> None:
     if "input_ids" not in named and "inputs_embeds" not in named:
         return
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
-    is_stock = cls.__module__.startswith("transformers.")
+    signature = _Forward(named, takes_any, is_stock=cls.__module__.startswith("transformers."))
 
     # Not `__call__`: PEFT calls `forward` itself, and accelerate moves the inputs between the two.
     @patch.around(cls, "forward")
@@ -97,139 +101,140 @@ def _guard(cls: type, base: type, patch: Patcher, applies: Applies) -> None:
             or tokens.shape[1] < 2
             or len(arguments) != len(values) + len(options)
             or not applies(model, tokens.device)
-            or (running.is_decided and running.pending is None)
+            or (running.scope.is_decided and running.scope.packing is None)
             or _is_being_exported()
         ):
             return original(model, *values, **options)
-        return _Call(original, model, arguments, named, takes_any, is_stock, base).run()
+        return _Call(original, model, signature, base).run(arguments, tokens, values, options)
 
 
 class _Call:
-    def __init__(
-        self,
-        forward: Original,
-        model: Any,
-        arguments: Arguments,
-        named: frozenset[str],
-        takes_any: bool,
-        is_stock: bool,
-        base: type,
-    ) -> None:
-        self.forward, self.model, self.arguments = forward, model, arguments
-        self.named, self.takes_any, self.is_stock, self.base = named, takes_any, is_stock, base
+    def __init__(self, forward: Original, model: Any, signature: _Forward, base: type) -> None:
+        self.forward, self.model, self.signature, self.base = forward, model, signature, base
 
-    def run(self) -> Any:
-        if running.pending is not None:
-            return self._run_packed(running.pending)
-        marks = read_marks(self.arguments)
-        if marks is not None and torch.compiler.is_compiling() and not self._uses_flash():
-            return self._run_in_graph(marks)
-        packing = None if marks is None else _outside_graph(find_packing)(marks)
-        if packing is None:
-            return self._within(self.arguments, is_decided=self.is_stock)
-        running.pending = packing
-        try:
-            output = self._run_packed(packing)
-            if running.pending is not None:
+    def run(self, arguments: Arguments, tokens: Tensor, values: tuple[Any, ...], options: Arguments) -> Any:
+        outer, is_stock = running.scope, self.signature.is_stock
+        marks = None if outer.is_decided else read_marks(arguments)
+        if marks is None and outer.packing is not None:
+            if tokens.shape[:2] == outer.packing.shape:
+                return self._run_packed(arguments, outer.packing, outer.takers or [])
+        elif marks is not None and torch.compiler.is_compiling() and not _uses_flash(self.model):
+            if is_stock or not self._has_inner_model():
+                return self._run_in_graph(arguments, marks)
+        elif marks is not None and (packing := _outside_graph(find_packing)(marks)) is not None:
+            takers = [self.model]
+            output = self._run_packed(arguments, packing, takers)
+            # Other code may have unpacked the samples itself.
+            if is_stock and len(takers) == 1:
                 raise ValueError(refusal(self.model, "no model within it is called with these tokens"))
             return output
-        finally:
-            running.pending = None
+        return self._within(_Scope(is_decided=is_stock), options, values)
 
-    def _run_packed(self, packing: Packing) -> Any:
-        tokens = tokens_of(self.arguments)
-        if tokens is None or tokens.shape[:2] != packing.shape:
-            return self._within(self.arguments)  # a tower for another kind of input
-        arguments = self._without_marks() if self.is_stock else dict(self.arguments)
-        has_inner = any(
-            isinstance(part, self.base) and part is not self.model for part in self.model.modules()
+    def _run_packed(self, arguments: Arguments, packing: Packing, takers: list[Any]) -> Any:
+        named, takes_any, is_stock = self.signature
+        if "decoder_input_ids" in named:
+            raise ValueError(refusal(self.model, "nothing says which outputs belong to which input"))
+        if is_stock:
+            # Many models refuse the marks, or take position ids only to warn that they ignore them.
+            unwanted = BOUNDARY_ARGUMENTS + (() if "position_ids" in named else ("position_ids",))
+            arguments = {name: value for name, value in arguments.items() if name not in unwanted}
+        is_head = "labels" in named or not is_stock or not can_split(arguments, packing)
+        if is_head and self._has_inner_model():
+            return self._within(_Scope(is_stock, packing, takers), arguments)
+
+        takers.append(self.model)
+        if not is_stock and any(arguments.get(name) is not None for name in named.intersection(_OWN_MARKS)):
+            return self._within(_Scope(is_decided=True), arguments)  # it was written for packed rows
+        device = _device_of(arguments)
+        has_positions = packing.position_ids is not None
+        if (
+            packing.position_ids is not None
+            and "position_ids" in named
+            and arguments.get("position_ids") is None
+        ):
+            arguments = {**arguments, "position_ids": packing.position_ids.to(device)}
+        mask = arguments.get("attention_mask")
+        is_padding_mask = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
+        if packing.holes is None and is_padding_mask and _is_plain(self.model, has_positions):
+            return self._run_in_one_pass({**arguments, "attention_mask": None}, packing, device)
+        return _outside_graph(run_apart)(
+            lambda sample: self._within(_Scope(is_decided=True), sample),
+            self.model,
+            {name: value for name, value in arguments.items() if name not in BOUNDARY_ARGUMENTS},
+            named | ({"return_dict"} if takes_any and is_stock else set()),
+            packing,
         )
-        is_head = "labels" in self.named or not self.is_stock or not can_split(arguments, packing)
-        if has_inner and is_head:
-            return self._within(arguments)
-
-        running.pending = None
-        if packing.position_ids is not None and "position_ids" in self.named:
-            if arguments.get("position_ids") is None:
-                arguments["position_ids"] = packing.position_ids.to(tokens.device)
-        if packing.holes is None and isinstance(arguments.get("attention_mask"), Tensor | None):
-            if self._is_plain():
-                return self._run_in_one_pass(arguments, packing, tokens.device)
-        arguments = {name: value for name, value in arguments.items() if name not in BOUNDARY_ARGUMENTS}
-        accepts = self.named | ({"return_dict"} if self.takes_any else set())
-        return _outside_graph(run_apart)(self._within, self.model, arguments, accepts, packing)
 
     def _run_in_one_pass(self, arguments: Arguments, packing: Packing, device: torch.device) -> Any:
-        arguments["attention_mask"] = None
-        if arguments.get("position_ids") is None:
+        scope, has_interface = _Scope(is_decided=True), _has_interface(self.model)
+        # Without the interface, flash attention looks for zeros. Rotary embeddings see only differences.
+        if arguments.get("position_ids") is None or not has_interface:
             arguments["position_ids"] = packing.places().to(device)
-        if not self._uses_flash():
-            return self._within(arguments, numbers=packing.numbers().to(device), lengths=packing.lengths)
-        if not self._has_interface():
-            # Flash attention looks for zeros here, and rotary embeddings see only differences.
-            return self._within({**arguments, "position_ids": packing.places().to(device)})
-        is_ours = (
-            self.model.config._attn_implementation == _flash_loading.FLASH and _flash_loading.stands_in()
-        )
-        starts = [*packing.starts(), sum(packing.lengths)]
-        bounds = torch.tensor(starts, dtype=torch.int32, device="cpu" if is_ours else device)
-        longest = max(packing.lengths)
-        return self._within(
-            {**arguments, "cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
-            | {"max_length_q": longest, "max_length_k": longest}
-        )
+        if not _uses_flash(self.model):
+            scope = scope._replace(numbers=packing.numbers().to(device), lengths=packing.lengths)
+        elif has_interface:
+            is_ours = self.model.config._attn_implementation == _flash_loading.FLASH
+            place = "cpu" if is_ours and _flash_loading.stands_in() else device  # spares a wait a layer
+            bounds = torch.tensor([*packing.starts(), sum(packing.lengths)], dtype=torch.int32, device=place)
+            arguments |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
+            arguments |= {"max_length_q": max(packing.lengths), "max_length_k": max(packing.lengths)}
+        return self._within(scope, arguments)
 
-    def _run_in_graph(self, marks: Marks) -> Any:
-        is_plain = self._is_plain(getattr(self.model, self.model.base_model_prefix, self.model))
+    def _run_in_graph(self, arguments: Arguments, marks: Marks) -> Any:
+        body = getattr(self.model, self.model.base_model_prefix, self.model)
+        is_plain = _is_plain(body, marks.position_ids is not None)
         cause = "" if is_plain else refusal(self.model, "a compiled graph cannot run them one by one")
         numbers, places = torch.ops.hf_anydevice.sample_numbers(marks.tokens.detach(), *marks[1:], cause)
-        arguments = dict(self.arguments)
         if not is_plain:
             # The numbers are zeros here. A check whose result is unused would be cut from the graph.
             name = "input_ids" if marks.tokens.ndim == 2 else "inputs_embeds"
-            arguments[name] = marks.tokens + numbers.amax().to(marks.tokens.dtype)
-            return self._within(arguments)
+            tokens = marks.tokens + numbers.amax().to(marks.tokens.dtype)
+            return self._within(_Scope(is_decided=True), {**arguments, name: tokens})
         if arguments.get("position_ids") is None:
-            arguments["position_ids"] = places
-        return self._within(arguments, numbers=numbers)
+            arguments = {**arguments, "position_ids": places}
+        return self._within(_Scope(is_decided=True, numbers=numbers), arguments)
 
-    def _within(
-        self,
-        arguments: Arguments,
-        is_decided: bool = True,
-        numbers: Tensor | None = None,
-        lengths: list[int] | None = None,
-    ) -> Any:
-        before = running.is_decided, running.numbers, running.lengths
-        running.is_decided, running.numbers, running.lengths = is_decided, numbers, lengths
+    def _within(self, scope: _Scope, options: Arguments, values: tuple[Any, ...] = ()) -> Any:
+        outer, running.scope = running.scope, scope
         try:
-            return self.forward(self.model, **arguments)
+            return self.forward(self.model, *values, **options)
         finally:
-            running.is_decided, running.numbers, running.lengths = before
+            running.scope = outer
 
-    def _without_marks(self) -> Arguments:
-        """Many models refuse the marks, or take position ids only to warn that they ignore them."""
-        unwanted = (
-            BOUNDARY_ARGUMENTS if "position_ids" in self.named else (*BOUNDARY_ARGUMENTS, "position_ids")
-        )
-        return {name: value for name, value in self.arguments.items() if name not in unwanted}
+    def _has_inner_model(self) -> bool:
+        return any(isinstance(part, self.base) and part is not self.model for part in self.model.modules())
 
-    def _is_plain(self, body: Any = None) -> bool:
-        body = self.model if body is None else body
-        if type(body).__module__ not in PLAIN_MODULES:
-            return False
-        if getattr(body.config, "add_cross_attention", False):
-            return False
-        if not self._has_interface(body):
-            return self._uses_flash() and body.config.model_type in _FLASH_READS_POSITIONS
-        return self._uses_flash() or body.config._attn_implementation in _MASKED
 
-    def _has_interface(self, body: Any = None) -> bool:
-        module = sys.modules[type(self.model if body is None else body).__module__]
-        return hasattr(module, "create_causal_mask") or hasattr(module, "create_bidirectional_mask")
+def _device_of(arguments: Arguments) -> torch.device:
+    tokens = tokens_of(arguments)
+    assert tokens is not None
+    return tokens.device
 
-    def _uses_flash(self) -> bool:
-        return "flash" in (self.model.config._attn_implementation or "")
+
+def _is_plain(body: Any, has_positions: bool) -> bool:
+    config = body.config
+    if _module_of(body) not in PLAIN_MODULES or getattr(config, "add_cross_attention", False):
+        return False
+    if config.model_type in NOT_FROM_ZERO and not has_positions:
+        return False
+    if not _has_interface(body):
+        return _uses_flash(body) and config.model_type in FLASH_READS_POSITIONS
+    return _uses_flash(body) or config._attn_implementation in _MASKED
+
+
+def _module_of(model: Any) -> str:
+    # FSDP and parametrizations put a class of their own in front.
+    modules = [cls.__module__ for cls in type(model).__mro__ if not cls.__module__.startswith("torch.")]
+    return modules[0]
+
+
+def _has_interface(body: Any) -> bool:
+    module = sys.modules[_module_of(body)]
+    return hasattr(module, "create_causal_mask") or hasattr(module, "create_bidirectional_mask")
+
+
+def _uses_flash(model: Any) -> bool:
+    return "flash" in (model.config._attn_implementation or "")
 
 
 def _outside_graph(function: Original) -> Original:
@@ -247,7 +252,7 @@ def _separate_in_masks(patch: Patcher) -> None:
 
     def separating(original: Original) -> Original:
         def build(*arguments: Any, **options: Any) -> Any:
-            numbers = running.numbers
+            numbers = running.scope.numbers
             if numbers is not None and "mask_function" in options:
                 # A static cache has slots beyond the tokens.
                 spare = options["kv_length"] - numbers.shape[1]

@@ -13,7 +13,7 @@ from ...attention._checks import read_lengths
 
 # Position ids can mark samples too, but these have no other use.
 BOUNDARY_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "mems", "state", "past_buckets_states")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "mems", "state", "past_buckets_states")
 
 
 class Marks(NamedTuple):
@@ -55,7 +55,7 @@ def tokens_of(arguments: Mapping[str, Any]) -> Tensor | None:
 
 
 def caches_of(arguments: Mapping[str, Any]) -> list[Any]:
-    return [arguments[name] for name in _CACHE_ARGUMENTS if arguments.get(name) is not None]
+    return [arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None]
 
 
 def read_marks(arguments: Mapping[str, Any]) -> Marks | None:

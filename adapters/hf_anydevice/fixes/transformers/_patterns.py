@@ -95,7 +95,7 @@ def as_tensor(mask: Any) -> Any:
 
 
 def describe_masks(module: Any, patch: Patcher, wanted: Wanted) -> None:
-    """Make this model's long masks `Pattern`s. Only its own names are rebound: others may read their masks."""
+    """Make this model's long masks `Pattern`s. Only its own names are rebound, and no other model's."""
     for name in BUILDERS.keys() & vars(module).keys():
         patch.set(module, name, _describing(getattr(module, name), *BUILDERS[name], wanted))
 
@@ -138,7 +138,7 @@ def _describe(given: dict[str, Any], is_causal: bool, has_window: bool, wanted: 
             return None
         reach = config.sliding_window - 1 if is_causal else config.sliding_window
         reach = -1 if reach >= length - 1 else reach
-    numbers, lengths = running.numbers, running.lengths
+    numbers, lengths = running.scope.numbers, running.scope.lengths
     if numbers is None and mask is None and "position_ids" in given and not caches_of(given):
         numbers = find_packed_sequence_indices(given["position_ids"].expand(batch, -1))
     if numbers is not None and lengths is None:

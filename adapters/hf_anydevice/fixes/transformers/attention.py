@@ -96,7 +96,7 @@ def masks(module: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "eager-attention-memory",
     *_EAGER_MODULES,
-    symptom="Models with a softcap or attention sinks keep every score matrix, so long inputs run out of memory.",
+    symptom="Models with a softcap or sinks keep every score matrix, so long inputs run out of memory.",
     devices="all",
     versions="transformers 4.48 and later",
     upstream=f"{_SOURCE}/models/gpt_oss/modeling_gpt_oss.py",

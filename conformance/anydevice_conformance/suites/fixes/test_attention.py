@@ -1,0 +1,250 @@
+"""Attention: flash attention is served, and sdpa and eager are right and fit in memory."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import transformers
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from . import _tiny
+
+LONG = 2048
+REMOTE_MODEL = """
+import torch
+from flash_attn import flash_attn_func
+from transformers import PretrainedConfig, PreTrainedModel
+
+
+class MixerConfig(PretrainedConfig):
+    model_type = "flash-mixer"
+
+
+class Mixer(PreTrainedModel):
+    config_class = MixerConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.gain = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, states):
+        from flash_attn.bert_padding import index_first_axis
+
+        first = torch.zeros(1, dtype=torch.long, device=states.device)
+        return index_first_axis(flash_attn_func(states, states, states, causal=True), first)
+"""
+
+
+@pytest.fixture(autouse=True)
+def on_an_accelerator(device: torch.device) -> None:
+    _tiny.needs_accelerator(device)
+
+
+def _model(model_type: str, implementation: str | None, **settings: Any) -> Any:
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this release has no {model_type}")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": LONG}
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=_tiny.VOCABULARY, initializer_range=0.4, use_cache=False, **sizes | settings
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).eval()
+
+
+def _assert_close(got: torch.Tensor, expected: torch.Tensor, tolerance: float = 1e-3) -> None:
+    assert (got.detach().cpu().float() - expected).norm() <= tolerance * expected.norm()
+
+
+class _LargestTensor(TorchDispatchMode):
+    """Counts elements, which every device can tell and no allocator rounds."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        result = operator(*arguments, **options or {})
+        sizes = [part.numel() for part in tree_leaves(result) if isinstance(part, torch.Tensor)]
+        self.elements = max([self.elements, *sizes])
+        return result
+
+
+def _saved_elements(step: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, int]:
+    """The step's result, and the largest tensor that it keeps for the backward pass."""
+    sizes = [0]
+
+    def note(saved: torch.Tensor) -> torch.Tensor:
+        sizes.append(saved.numel())
+        return saved.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+        return step(), max(sizes)
+
+
+@pytest.mark.fix("flash-attention")
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 3}),
+        ("gemma2", {"attn_logit_softcapping": 0.2}),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 4}),
+        ("gptj", {"rotary_dim": 4}),
+    ],
+    ids=["grouped-heads", "window", "softcap", "sinks", "own-class"],
+)
+def test_flash_attention_matches_eager_on_a_padded_batch(
+    device: torch.device, model_type: str, settings: dict[str, Any]
+) -> None:
+    ids = _tiny.tokens(2, 12)
+    mask = (torch.arange(12) < torch.tensor([[12], [7]])).long()
+    expected = _model(model_type, "eager", **settings)(ids, attention_mask=mask).logits
+    model = _model(model_type, "flash_attention_2", **settings).to(device)
+    logits = model(ids.to(device), attention_mask=mask.to(device)).logits.cpu()
+    _assert_close(logits[mask.bool()], expected[mask.bool()])
+
+
+@pytest.mark.fix("flash-attention-remote-code")
+def test_remote_code_can_import_flash_attn(device: torch.device, tmp_path: Path) -> None:
+    was_installed = importlib.util.find_spec("flash_attn") is not None
+    classes = {"AutoConfig": "modeling.MixerConfig", "AutoModel": "modeling.Mixer"}
+    (tmp_path / "modeling.py").write_text(REMOTE_MODEL, encoding="utf-8")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "flash-mixer", "auto_map": classes}))
+    config = transformers.AutoConfig.from_pretrained(tmp_path, trust_remote_code=True)
+    model = transformers.AutoModel.from_config(config, trust_remote_code=True)
+
+    states = torch.randn(1, 2, 6, 8, generator=torch.Generator().manual_seed(0))
+    expected = scaled_dot_product_attention(states, states, states, is_causal=True).transpose(1, 2)
+    dtype = torch.float16 if was_installed else torch.float32
+    _assert_close(model(states.transpose(1, 2).to(device, dtype)), expected, 1e-2)
+    assert (importlib.util.find_spec("flash_attn") is not None) == was_installed
+
+
+@pytest.mark.fix("flash-attention-autocast")
+def test_flash_attention_follows_autocast(device: torch.device) -> None:
+    _tiny.needs_autocast(device, torch.float16)
+    try:
+        model = _model("llama", "flash_attention_2").to(device)
+    except ImportError:
+        if int(transformers.__version__.partition(".")[0]) >= 5 or device.type == "cuda":
+            pytest.skip("needs flash attention")
+        raise
+    dtypes = []
+    projection = model.model.layers[0].self_attn.o_proj
+    projection.register_forward_pre_hook(lambda _, inputs: dtypes.append(inputs[0].dtype))
+    with torch.autocast(device.type, torch.float16):
+        model(_tiny.tokens(1).to(device))
+    assert dtypes == [torch.float16]
+
+
+@pytest.mark.fix("sdpa-softcap")
+def test_sdpa_applies_the_softcap_or_refuses(device: torch.device) -> None:
+    ids = _tiny.tokens(2, 12)
+    expected = _model("gemma2", "eager", attn_logit_softcapping=0.2)(ids).logits
+    try:
+        logits = _model("gemma2", "sdpa", attn_logit_softcapping=0.2).to(device)(ids.to(device)).logits
+    except ValueError as error:
+        assert "softcap" in str(error) or "scaled_dot_product_attention" in str(error)
+    else:
+        _assert_close(logits, expected)
+
+
+@pytest.mark.fix("sdpa-memory")
+def test_long_sdpa_training_keeps_no_score_matrix(device: torch.device) -> None:
+    # No fused kernel takes heads this wide.
+    on_cpu = (
+        torch.randn(1, 1, 1024, 260, generator=torch.Generator().manual_seed(0)).mul(0.3).requires_grad_()
+    )
+    states = on_cpu.detach().to(device).requires_grad_()
+    out, largest = _saved_elements(
+        lambda: scaled_dot_product_attention(states, states, states, is_causal=True)
+    )
+    expected = scaled_dot_product_attention(on_cpu, on_cpu, on_cpu, is_causal=True)
+    assert largest < 1024**2
+    _assert_close(out, expected.detach())
+    _assert_close(*torch.autograd.grad(out.sum(), states), *torch.autograd.grad(expected.sum(), on_cpu))
+
+
+@pytest.mark.fix("attention-masks")
+def test_a_long_packed_row_needs_no_square_mask(device: torch.device) -> None:
+    if not hasattr(transformers, "AttentionMaskInterface"):
+        pytest.skip("each model builds its own mask")
+    ids, model = _tiny.tokens(LONG // 128, 128), _model("mistral", "sdpa", sliding_window=50)
+    positions = torch.arange(LONG)[None] % 128
+    with torch.no_grad():
+        expected = model(ids).logits.flatten(0, 1)
+        model.to(device)
+        with _LargestTensor() as largest:
+            logits = model(ids.view(1, -1).to(device), position_ids=positions.to(device)).logits[0]
+    assert largest.elements < LONG**2
+    _assert_close(logits, expected)
+
+
+@pytest.mark.fix("eager-attention-memory")
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("gemma2", {"attn_logit_softcapping": 0.2}),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2}),
+    ],
+    ids=["softcap", "sinks"],
+)
+def test_long_eager_training_keeps_no_score_matrix(
+    device: torch.device, model_type: str, settings: dict[str, Any]
+) -> None:
+    if not hasattr(transformers, "AttentionInterface"):
+        pytest.skip("each model has attention of its own")
+    ids, reference = _tiny.tokens(1, 1024), _model(model_type, "eager", sliding_window=100, **settings)
+    model = copy.deepcopy(reference).to(device)
+    loss, largest = _saved_elements(lambda: model(ids.to(device), labels=ids.to(device)).loss)
+    assert largest < 1024**2
+    loss.backward()
+    reference(ids, labels=ids).loss.backward()
+    for name, weight in reference.named_parameters():
+        if "self_attn" in name and "bias" not in name:
+            _assert_close(model.get_parameter(name).grad, weight.grad)
+
+
+@pytest.mark.fix("sdpa-forward-kernel")
+@pytest.mark.parametrize("length", [16, 1024])
+def test_sdpa_drops_the_same_weights_with_and_without_a_gradient(device: torch.device, length: int) -> None:
+    states = torch.randn(1, 1, length, 32, generator=torch.Generator().manual_seed(0)).to(device)
+    mask = torch.ones(length, length, dtype=torch.bool).tril().to(device)
+    outputs = []
+    for needs_grad, dropout_p in ((False, 0.5), (True, 0.5), (False, 0.0)):
+        torch.manual_seed(0)
+        query = states.detach().requires_grad_(needs_grad)
+        outputs.append(scaled_dot_product_attention(query, states, states, mask, dropout_p).detach().cpu())
+    _assert_close(outputs[0], outputs[1])
+    assert not torch.allclose(outputs[0], outputs[2], atol=0.1)
+
+
+@pytest.mark.parametrize("needs_grad", [False, True], ids=["inference", "training"])
+def test_left_padding_gives_no_nan(device: torch.device, needs_grad: bool) -> None:
+    ids, model = _tiny.tokens(2, 12), _model("llama", "sdpa", head_dim=32)
+    mask = (torch.arange(12) >= torch.tensor([[0], [5]])).long()
+    expected = model(ids, attention_mask=mask).logits.detach()
+    with torch.set_grad_enabled(needs_grad):
+        logits = model.to(device)(ids.to(device), attention_mask=mask.to(device)).logits.cpu()
+    _assert_close(logits[mask.bool()], expected[mask.bool()])
+
+
+@pytest.mark.fix("fused-sdpa-switch")
+def test_loading_a_model_leaves_fused_attention_on(device: torch.device) -> None:
+    if device.type != "cuda":
+        pytest.skip("is about torch.backends.cuda")
+    _tiny.needs_two_cards(device)
+    torch.backends.cuda.enable_flash_sdp(True)
+    try:
+        _model("llama", "sdpa")
+        assert torch.backends.cuda.flash_sdp_enabled()
+    finally:
+        torch.backends.cuda.enable_flash_sdp(True)

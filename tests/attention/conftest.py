@@ -1,0 +1,31 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import hf_anydevice
+from hf_anydevice.attention._tiled import plan
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+
+@pytest.fixture
+def device():
+    """The CPU, but for the run that test_devices.py starts on each simulated device."""
+    return hf_anydevice.device() if os.environ.get("HF_ANYDEVICE_SIMULATE") else torch.device("cpu")
+
+
+@pytest.fixture
+def set_tile_bytes(monkeypatch):
+    """Small tiles make small inputs cross every kind of tile boundary."""
+
+    def choose(size):
+        monkeypatch.setattr(plan, "_CPU_TILE_BYTES", size)
+        monkeypatch.setattr(plan, "_CPU_ROWS", 16)
+        monkeypatch.setattr(plan, "_DEVICE_ROWS", 16)
+        monkeypatch.setattr(plan, "_CPU_NARROWEST_BAND_ROWS", 4)
+        monkeypatch.setattr(plan, "device_tile_bytes", lambda device: size)
+
+    return choose

@@ -1,0 +1,172 @@
+"""Flash attention, long masks and remote code in real models. test_devices.py runs this on a simulated device."""
+
+import copy
+import json
+import sys
+
+import pytest
+import torch
+import transformers
+from on_device_packing import HAS_INTERFACE, alone, assert_close, positions, run, tokens
+from small_models import KINDS, build
+from torch.nn.functional import scaled_dot_product_attention
+
+import hf_anydevice
+
+LONG = 1024
+REMOTE_CODE = """
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.utils import is_flash_attn_2_available
+
+flash_attn_func = None
+{imports}
+
+
+class Config(PretrainedConfig):
+    model_type = "remote"
+
+
+class Model(PreTrainedModel):
+    config_class = Config
+    _supports_flash_attn = _supports_flash_attn_2 = True
+
+    def kernel(self):
+        return flash_attn_func
+"""
+
+
+@pytest.mark.parametrize("implementation", ["flash_attention_2", "anydevice"])
+@pytest.mark.parametrize("model_type", ["qwen2", "gemma2"])
+def test_generation_from_left_padded_prompts(model_type, implementation, device):
+    hf_anydevice.register_attention()
+    ids, mask = tokens(2, 3), torch.tensor([[1, 1, 1], [0, 0, 1]])
+    options = {
+        "max_new_tokens": 5 if HAS_INTERFACE else 1,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    logits = [
+        torch.stack(
+            model.generate(
+                ids.to(model.device), attention_mask=mask.to(model.device), do_sample=False, **options
+            ).logits
+        )
+        for model in (
+            build("causal", model_type, implementation).to(device),
+            build("causal", model_type, "eager"),
+        )
+    ]
+    assert_close(*logits)
+
+
+def test_anydevice_keeps_samples_apart_on_the_cpu():
+    hf_anydevice.register_attention()
+    model, ids = build("causal", "llama", "anydevice"), tokens(1, 9)
+    assert_close(run(model, ids, position_ids=positions(4, 5)).logits, alone(model, ids, (4, 5)))
+
+
+def test_anydevice_refuses_a_model_with_attention_of_its_own():
+    hf_anydevice.register_attention()
+    with pytest.raises(ValueError, match=r"attention of its own|does not support"):
+        build("causal", "bloom", "anydevice")
+
+
+def test_no_library_is_told_that_flash_attn_is_there(device):
+    run(build("causal", "llama", "flash_attention_2").to(device), tokens(1, 4))
+    assert not transformers.utils.is_flash_attn_2_available()
+    assert "flash_attn" not in sys.modules
+
+
+@pytest.mark.parametrize(("kind", "model_type"), [("causal", "mistral"), ("masked", "modernbert")])
+def test_long_windows_with_padding(kind, model_type, device):
+    if model_type not in KINDS[kind]:
+        pytest.skip("is newer than this release")
+    on_cpu, ids = build(kind, model_type, "sdpa", depth=2), tokens(2, LONG)
+    mask = (torch.arange(LONG) >= torch.tensor([[0], [300]])).long()
+    with torch.no_grad():
+        got, expected = (
+            run(model, ids, attention_mask=mask).logits.cpu()[mask.bool()]
+            for model in (copy.deepcopy(on_cpu).to(device), on_cpu)
+        )
+    assert_close(got, expected)
+
+
+@pytest.mark.skipif(not HAS_INTERFACE, reason="each model builds its own mask")
+def test_a_layer_that_reads_or_compiles_a_long_mask_gets_the_real_one(device):
+    model, ids, masks = build("causal", "mistral", "sdpa", depth=1), tokens(1, LONG), []
+    layer = model.model.layers[0]
+
+    def read(_, values, options):
+        mask = options["attention_mask"]
+        masks.append(torch.where(mask, 1, 0).cpu() + mask[:, :, :1].cpu() + mask.shape[-1])
+
+    with torch.no_grad():
+        with layer.register_forward_pre_hook(read, with_kwargs=True):
+            expected = run(model, ids, use_cache=False).logits
+            run(model.to(device), ids, use_cache=False)
+        layer.compile(fullgraph=True, backend="aot_eager")
+        assert_close(run(model, ids, use_cache=False).logits, expected)
+    assert torch.equal(*masks)
+
+
+def test_long_eager_attention_still_gives_its_weights_when_asked(device):
+    model = build("causal", "gemma2", "eager", depth=1).to(device)
+    with torch.no_grad():
+        (weights,) = run(model, tokens(1, LONG), output_attentions=True).attentions
+    assert_close(weights.sum(-1), torch.ones(weights.shape[:3]))
+
+
+def test_long_sdpa_with_a_learned_bias_keeps_its_gradient(device):
+    gradients = []
+    for place in (device, "cpu"):
+        states = tokens(1, 1, LONG, 4).div(80).to(place).requires_grad_()
+        bias = torch.zeros(LONG, LONG, device=place, requires_grad=True)
+        gradients += torch.autograd.grad(
+            scaled_dot_product_attention(states, states, states, bias).sum(), bias
+        )
+    assert_close(*gradients)
+
+
+def test_torchs_own_attention_module_still_scripts():
+    states = torch.randn(3, 1, 8)
+    module = torch.nn.MultiheadAttention(8, 2)
+    with pytest.warns(Warning, match="deprecated"):
+        scripted = torch.jit.script(module)
+    assert_close(*(each(states, states, states, need_weights=False)[0] for each in (scripted, module)))
+
+
+def remote_model(folder, imports, **options):
+    (folder / "modeling.py").write_text(REMOTE_CODE.format(imports=imports))
+    classes = {"AutoConfig": "modeling.Config", "AutoModel": "modeling.Model"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "remote", "auto_map": classes}))
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    return transformers.AutoModel.from_config(config, trust_remote_code=True, **options)
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "try:\n    from flash_attn import flash_attn_func\nexcept ImportError:\n    pass",
+        "if is_flash_attn_2_available():\n    from flash_attn import flash_attn_func",
+    ],
+    ids=["try", "if"],
+)
+def test_remote_code_with_a_fallback_keeps_it_until_flash_is_asked_for(imports, tmp_path):
+    assert remote_model(tmp_path, imports).kernel() is None
+    model = remote_model(tmp_path, imports, attn_implementation="flash_attention_2")
+    assert model.kernel() is hf_anydevice.attention.flash_attn_func
+
+
+def test_remote_code_that_imports_it_in_a_second_file(tmp_path):
+    (tmp_path / "kernels.py").write_text(
+        "import flash_attn.flash_attn_interface as fa\nfunc = fa.flash_attn_func\n"
+    )
+    model = remote_model(tmp_path, "from .kernels import func as flash_attn_func")
+    assert model.kernel() is hf_anydevice.attention.flash_attn_func
+    with pytest.raises(ImportError):
+        import flash_attn  # noqa: F401
+
+
+def test_remote_code_that_wants_more_than_attention_is_told_what_there_is(tmp_path):
+    with pytest.raises(ImportError, match=r"flash_attn\.ops\.fused_dense.*stands in only for"):
+        remote_model(tmp_path, "from flash_attn.ops.fused_dense import FusedDense")
