@@ -26,6 +26,10 @@ class Patcher:
         self.swaps: list[tuple[object, object]] = []
         self._undo_steps: list[Callable[[], object]] = []
 
+    @property
+    def is_live(self) -> bool:
+        return bool(self._live)
+
     def set(self, owner: object, name: str, value: object) -> None:
         """Set or add an attribute of a module, class or object."""
         previous = vars(owner).get(name, _ABSENT)
