@@ -49,7 +49,10 @@ def load(unit: str, optimization: str) -> None:
 
 
 def _compile(unit: str, optimization: str, output: Path) -> None:
-    compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    try:
+        compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise SimulatorError(f"cannot read CXX ({error}). Set it to a compiler's command.") from None
     if not shutil.which(compiler[0]):
         raise SimulatorError(
             f"the simulator needs a C++20 compiler, and {compiler[0]!r} was not found. Install one "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import time
 from typing import Any
 
@@ -54,13 +55,19 @@ def install(settings: Settings) -> None:
     _supply_bindings(settings)
 
 
+def _watermark(level: str, default: str) -> float:
+    """Read as torch reads it, with strtod: text that starts with no number is 0."""
+    text = os.environ.get(f"PYTORCH_MPS_{level}_WATERMARK_RATIO", default)
+    number = re.match(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text, re.ASCII)
+    return float(number[0]) if number else 0.0
+
+
 def _limit_memory(settings: Settings) -> None:
-    high = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO") or 1.7)
-    low = float(os.environ.get("PYTORCH_MPS_LOW_WATERMARK_RATIO") or 1.4)
+    high, low = _watermark("HIGH", "1.7"), _watermark("LOW", "1.4")
     if not 0 <= high <= 2:
-        ops.break_runtime(f"invalid high watermark ratio {high}")
+        ops.break_runtime(f"invalid high watermark ratio {high:g}")
     elif not 0 <= low <= (high or 2):
-        ops.break_runtime(f"invalid low watermark ratio {low}")
+        ops.break_runtime(f"invalid low watermark ratio {low:g}")
     ops.set_memory_fraction(high, 0)
     ops.limit_buffers(settings.max_buffer or settings.memory)
 

@@ -1,0 +1,62 @@
+"""Starting through HF_ANYDEVICE_SIMULATE, as a user does."""
+
+import pytest
+from interpreters import run_code
+
+STOCK = {"HF_ANYDEVICE": "0"}
+
+
+@pytest.mark.parametrize(
+    ("profile", "message"),
+    [("tpu", "Choose from: mps, rocm"), ("mlu,missing=cumsun", "torch has no such operator")],
+)
+def test_a_mistake_stops_import_torch_with_one_line(profile, message):
+    finished = run_code("print('started'); import torch; print('went on')", simulate=profile, status=2)
+    assert finished.stdout == "started\n"
+    assert message in finished.stderr.splitlines()[-1]
+    assert "Traceback" not in finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("profile", "seen"),
+    [(None, ""), ("mps", ""), ("nonsense", ""), ("mlu", "torch_mlu"), ("ocl", "pytorch_ocl")],
+)
+def test_a_stub_is_seen_only_under_its_profile(profile, seen):
+    code = """
+        import importlib.metadata, importlib.util
+        for name in ("torch_mlu", "pytorch_ocl"):
+            versions = [found.version for found in importlib.metadata.distributions(name=name)]
+            assert len(versions) == bool(importlib.util.find_spec(name))
+            if versions:
+                assert versions[0].endswith("+simulated")
+                print(name)
+    """
+    finished = run_code(code, simulate=profile)
+    assert (finished.stdout.strip(), finished.stderr) == (seen, "")
+
+
+def test_a_stub_never_replaces_the_real_plug_in(tmp_path):
+    (tmp_path / "torch_mlu.py").write_text("real = True")
+    code = "import torch_mlu; print(torch_mlu.real); import torch"
+    finished = run_code(code, simulate="mlu", status=2, PYTHONPATH=str(tmp_path), **STOCK)
+    assert finished.stdout == "True\n"
+    assert "a real torch_mlu is installed" in finished.stderr
+
+
+@pytest.mark.parametrize(("profile", "package"), [("mlu", "torch_mlu"), ("ocl", "pytorch_ocl")])
+def test_the_plug_in_may_be_imported_before_torch(profile, package):
+    code = f"import {package}, torch; print(torch.ones(1).to('{profile}').device)"
+    finished = run_code(code, simulate=profile, **STOCK)
+    assert finished.stdout == f"{profile}:0\n"
+    said = [line for line in finished.stderr.splitlines() if "compiling" not in line]
+    assert said == [f"hf-anydevice: the {profile} device is simulated on the CPU; its speed means nothing."]
+
+
+def test_another_torch_is_refused(monkeypatch):
+    import torch
+
+    import anydevice_simulator
+
+    monkeypatch.setattr(torch, "__version__", "2.16.0")
+    with pytest.raises(anydevice_simulator.SimulatorError, match=r"pip install torch==2\.13\.0"):
+        anydevice_simulator.install("mps")
