@@ -1,4 +1,4 @@
-"""Flash attention, long masks and remote code in real models. test_devices.py runs this on a simulated device."""
+"""Flash attention, long masks and remote code. test_devices.py runs this on a simulated device."""
 
 import copy
 import json

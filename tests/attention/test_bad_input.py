@@ -20,14 +20,13 @@ GOOD = {
     "flash_attn_qkvpacked_func": {"qkv": zeros(2, 5, 3, 4, 8)},
     "flash_attn_kvpacked_func": {"q": zeros(2, 5, 4, 8), "kv": zeros(2, 7, 2, 2, 8)},
     "flash_attn_varlen_func": {
-
-            "q": zeros(5, 4, 8),
-            "k": zeros(7, 2, 8),
-            "v": zeros(7, 2, 8),
-            "max_seqlen_q": 3,
-            "max_seqlen_k": 4
-        ,
-        "cu_seqlens_q": integers(0, 2, 5), "cu_seqlens_k": integers(0, 3, 7),
+        "q": zeros(5, 4, 8),
+        "k": zeros(7, 2, 8),
+        "v": zeros(7, 2, 8),
+        "max_seqlen_q": 3,
+        "max_seqlen_k": 4,
+        "cu_seqlens_q": integers(0, 2, 5),
+        "cu_seqlens_k": integers(0, 3, 7),
     },
     "flash_attn_varlen_qkvpacked_func": {
         "qkv": zeros(5, 3, 4, 8),
@@ -35,8 +34,12 @@ GOOD = {
         "max_seqlen": 3,
     },
     "flash_attn_with_kvcache": {
-        "q": zeros(2, 1, 4, 8), "k_cache": zeros(2, 6, 2, 8), "v_cache": zeros(2, 6, 2, 8),
-        "k": torch.ones(2, 1, 2, 8), "v": torch.ones(2, 1, 2, 8), "cache_seqlens": integers(2, 5),
+        "q": zeros(2, 1, 4, 8),
+        "k_cache": zeros(2, 6, 2, 8),
+        "v_cache": zeros(2, 6, 2, 8),
+        "k": torch.ones(2, 1, 2, 8),
+        "v": torch.ones(2, 1, 2, 8),
+        "cache_seqlens": integers(2, 5),
     },
 }
 BAD = {

@@ -25,9 +25,9 @@ LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
         "varlen_func": f"q k v {LENGTHS} {TAIL} block_table",
         "varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {TAIL}",
         "varlen_kvpacked_func": f"q kv {LENGTHS} {TAIL}",
-        "with_kvcache": """q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad
-            block_table softmax_scale causal window_size softcap rotary_interleaved alibi_slopes num_splits
-            return_softmax_lse""",
+        "with_kvcache": """q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens cache_batch_idx
+            cache_leftpad block_table softmax_scale causal window_size softcap rotary_interleaved alibi_slopes
+            num_splits return_softmax_lse""",
     }.items(),
 )
 def test_positional_parameters_are_flash_attns(name, parameters):

@@ -263,8 +263,9 @@ def test_packed_queries_against_pages(kernel, device, set_tile_bytes):
         sequences = list(map(case.sequence, queries, keys))
         for index, (_, k, v) in enumerate(sequences):
             cache.k[cache.cells(index, 0, len(k))], cache.v[cache.cells(index, 0, len(k))] = k, v
+        q = torch.cat([sequence[0] for sequence in sequences])
         out = call_varlen(
-            case, *map(case.on_device, (torch.cat([q for q, _, _ in sequences]), cache.k, cache.v)), queries, keys,
+            case, *map(case.on_device, (q, cache.k, cache.v)), queries, keys,
             **case.options, alibi_slopes=case.on_device(case.slopes), s_aux=None,
             block_table=case.integers(cache.table.tolist()),
         )  # fmt: skip

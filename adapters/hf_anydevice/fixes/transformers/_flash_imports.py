@@ -7,7 +7,6 @@ import builtins
 import functools
 import importlib
 import inspect
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
@@ -21,7 +20,7 @@ _MISSING = object()
 
 # Modules of a model that was asked to use flash attention.
 _invited: set[str] = set()
-_watching: weakref.WeakSet[Patcher] = weakref.WeakSet()
+_watching: set[Patcher] = set()
 
 
 @functools.cache
@@ -41,12 +40,13 @@ def watch_remote_code(patch: Patcher, cannot_do_without: Callable[[str], bool]) 
     if patch in _watching or real_one_imports():
         return
     _watching.add(patch)
+    patch.on_undo(lambda: _watching.discard(patch))
     original, needs_it = builtins.__import__, functools.cache(cannot_do_without)
 
     def __import__(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
-        if patch.is_live and _is_flash_attn(name, level) and globals:
+        if _is_flash_attn(name, level) and globals and patch in _watching:
             importer = globals.get("__name__", "")
             if importer.startswith(_REMOTE_PACKAGE) and (
                 importer in _invited or needs_it(globals["__file__"])

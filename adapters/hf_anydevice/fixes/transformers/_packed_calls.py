@@ -64,8 +64,7 @@ def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies) ->
 
     def __init_subclass__(cls: Any, **options: Any) -> None:
         (previous.__get__(None, cls) if previous else super(base, cls).__init_subclass__)(**options)
-        if patch.is_live:
-            _guard(cls, base, patch, applies)
+        _guard(cls, base, patch, applies)
 
     patch.set(base, "__init_subclass__", classmethod(__init_subclass__))
     for cls in set(_subclasses(base)):
