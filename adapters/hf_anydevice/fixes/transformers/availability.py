@@ -27,8 +27,8 @@ def hub_kernels(modeling: Any, backend: Backend, patch: Patcher) -> None:
     model_class = modeling.PreTrainedModel
     if not mentions(model_class.from_pretrained, "_kernels_enabled") or not modeling.is_kernels_available():
         raise NotNeeded("Hub kernels are not used unless asked for")
-    if _kernels_accepts(backend.device_type):
-        raise NotNeeded("the kernels package accepts this device")
+    if _kernels_accepts(backend.device_type) or mentions(modeling.kernelize, "device_types"):
+        raise NotNeeded("the kernels package accepts this device, or transformers does not ask it to")
     is_unasked = contextvars.ContextVar("kernels_are_unasked", default=False)
 
     @patch.around(model_class, "from_pretrained")
@@ -118,6 +118,8 @@ def device_map_rank(integration: Any, backend: Backend, patch: Patcher) -> None:
 def idle_cards_notice(trainer: Any, backend: Backend, patch: Patcher) -> None:
     if backend.poses_as_cuda or backend.shares_host_memory:
         raise NotNeeded("Trainer uses every card, or there is one")
+    if mentions(trainer.Trainer.__init__, "device_count"):
+        raise NotNeeded("Trainer says so itself")
 
     @patch.around(trainer.Trainer, "train")
     def train(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:

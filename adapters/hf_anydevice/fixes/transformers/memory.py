@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Original, Patcher, calling_frame, fix, mentions
@@ -104,6 +105,12 @@ def evaluation_cache(trainer: Any, backend: Backend, patch: Patcher) -> None:
 def pinned_memory(training_args: Any, backend: Backend, patch: Patcher) -> None:
     if backend.is_known_upstream and backend.pins_memory:
         raise NotNeeded("this device pins memory")
+    # Not `mentions`: stock releases name the device there for other reasons, though never as a string.
+    if (
+        backend.device_type
+        in inspect.unwrap(training_args.TrainingArguments.__post_init__).__code__.co_consts
+    ):
+        raise NotNeeded("Trainer does not pin for this device")
 
     @patch.around(training_args.TrainingArguments, "__post_init__")
     def post_init(original: Original, self: Any) -> None:

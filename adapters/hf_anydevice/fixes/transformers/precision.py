@@ -82,6 +82,10 @@ def autocast_queries(model: Any, backend: Backend, patch: Patcher) -> None:
     device_type = backend.device_type
 
     if hasattr(model, "_cast_if_autocast_enabled"):
+        with torch.autocast("cpu", torch.bfloat16):
+            values = model._cast_if_autocast_enabled("cpu", torch.ones(1, dtype=torch.float32, device="cpu"))
+        if values[-1].dtype == torch.bfloat16:
+            raise NotNeeded("the model asks its own device")
 
         @patch.around(model, "_cast_if_autocast_enabled")
         def cast(original: Original, *arguments: Any) -> Any:
@@ -90,13 +94,22 @@ def autocast_queries(model: Any, backend: Backend, patch: Patcher) -> None:
                 return values
             return torch.amp.autocast_mode._cast(values, device_type, torch.get_autocast_dtype(device_type))
 
-    if hasattr(model, "is_fp16_enabled"):
+    else:
+        if not hasattr(model, "is_fp16_enabled") or _asks_by_device(model.is_fp16_enabled):
+            raise NotNeeded("the model asks its own device")
 
         @patch.around(model, "is_fp16_enabled")
         def is_fp16(original: Original, *arguments: Any) -> bool:
             if torch.is_autocast_enabled(device_type):
                 return torch.get_autocast_dtype(device_type) == torch.float16
             return original(*arguments)
+
+
+def _asks_by_device(is_fp16_enabled: Any) -> bool:
+    import torch
+
+    with torch.autocast("cpu", torch.float16):
+        return is_fp16_enabled.__code__.co_argcount == 1 and is_fp16_enabled("cpu")
 
 
 @fix(
