@@ -16,7 +16,8 @@ dataset = [{"input_ids": row, "labels": row} for row in rows]
 def train(name, dropout=0.0, resume=None, **options):
     set_seed(0)
     sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
-    config = LlamaConfig(**sizes, num_attention_heads=2, attention_dropout=dropout, eos_token_id=None)
+    sizes |= {"num_attention_heads": 2, "tie_word_embeddings": True}
+    config = LlamaConfig(**sizes, attention_dropout=dropout, eos_token_id=None)
     schedule = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 1e-2}
     arguments = TrainingArguments(
         str(folder / name), per_device_train_batch_size=4, report_to=[], **schedule, **options

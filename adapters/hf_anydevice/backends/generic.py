@@ -25,7 +25,7 @@ class Generic(Backend):
     how_to_get_a_device = "Check that the device's driver is installed."
 
     is_known_upstream = False
-    # Whether its cat, softmax and nll_loss fail on some inputs. A fix must know before a probe may run.
+    # Whether some of its kernels are known to be wrong. A fix has to know before a probe may run.
     has_faulty_kernels = False
     out_of_memory_texts: tuple[str, ...] = ("out of memory",)
 

@@ -32,6 +32,10 @@ def prefer_the_plugins_module(imports: Any, backend: Backend, patch: Patcher) ->
     plugin = imported_plugin()
     if not hasattr(imports, "get_torch_accelerator_backend"):
         raise NotNeeded("this accelerate does not go through torch.accelerator")
+    if mentions(imports.get_torch_accelerator_backend, "privateuse1") and hasattr(
+        plugin.module, "mem_get_info"
+    ):
+        raise NotNeeded("accelerate asks the plug-in's own module")
 
     @patch.around(imports, "get_torch_accelerator_backend")
     def get_backend(original: Original, check_available: bool = True) -> tuple[str | None, Any]:

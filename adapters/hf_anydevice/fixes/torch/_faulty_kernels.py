@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_map_only
 from . import _fallback
 
 _aten = torch.ops.aten
+# The kernel that torch gives every device: it makes the output, and calls the operator's `out=` form.
+_CALLS_OUT_FORM = torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional
 
 
 def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
@@ -21,9 +23,20 @@ def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     parts = [tensor.to(dtype) for tensor in tensors if tensor.shape != (0,)]
     if not parts:
         return tensors[0].new_empty(0, dtype=dtype)
-    shape = list(parts[0].shape)
-    shape[dim] = sum(part.shape[dim] for part in parts)
-    return _aten.cat.out(parts, dim % len(shape), out=parts[0].new_empty(shape))
+    return _aten.cat.default._op_dk(_CALLS_OUT_FORM, parts, dim)
+
+
+def _arithmetic(name: str, left: Any, right: Any, **options: Any) -> Tensor:
+    """The device's keeps an integer tensor's type: halving one raises, and `counts * 0.5` is zero."""
+    dtype = torch.result_type(left, right)
+    if name == "div" and not dtype.is_floating_point:
+        dtype = torch.get_default_dtype()
+    if dtype.is_floating_point:
+        left, right = (
+            part.to(dtype) if isinstance(part, Tensor) and not part.is_floating_point() else part
+            for part in (left, right)
+        )
+    return getattr(_aten, name).Tensor._op_dk(_CALLS_OUT_FORM, left, right, **options)
 
 
 def _nll_loss(name: str, *arguments: Any) -> Any:
@@ -34,7 +47,7 @@ def _nll_loss(name: str, *arguments: Any) -> Any:
 
 def _softmax(name: str, scores: Tensor, dim: int, half_to_float: bool) -> Tensor:
     if _normalises(name, scores.device):
-        return getattr(_aten, name).out(scores, dim, half_to_float, out=scores.new_empty(scores.shape))
+        return getattr(_aten, name).default._op_dk(_CALLS_OUT_FORM, scores, dim, half_to_float)
     with _fallback.noted(name.lstrip("_"), "gives wrong numbers with this driver"):
         return _on_cpu(name, scores, dim, half_to_float)
 
@@ -42,9 +55,9 @@ def _softmax(name: str, scores: Tensor, dim: int, half_to_float: bool) -> Tensor
 @functools.cache
 def _normalises(name: str, device: torch.device) -> bool:
     """Its two reductions share a buffer with no barrier between them, which only some drivers forgive."""
-    operator = getattr(_aten, name)
+    operator = getattr(_aten, name).default
     scores = torch.arange(600, dtype=torch.float32, device="cpu").sin().view(2, -1)
-    result = operator.out(scores.to(device), 1, False, out=torch.empty_like(scores, device=device))
+    result = operator._op_dk(_CALLS_OUT_FORM, scores.to(device), 1, False)
     return torch.allclose(result.cpu(), operator(scores, 1, False), rtol=1e-4)
 
 
@@ -56,6 +69,7 @@ def _on_cpu(name: str, *arguments: Any) -> Any:
 
 KERNELS: dict[str, Callable[..., Any]] = {
     "cat": _cat,
+    **{f"{name}.Tensor": functools.partial(_arithmetic, name) for name in ("add", "sub", "mul", "div")},
     **{name: functools.partial(_nll_loss, name) for name in ("nll_loss_forward", "nll_loss_backward")},
     **{name: functools.partial(_softmax, name) for name in ("_softmax", "_log_softmax")},
 }

@@ -1,7 +1,8 @@
-"""Kernels that a plug-in has, but that fail on what transformers gives them."""
+"""Kernels that a plug-in lacks, or that fail on what transformers gives them."""
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Patcher, fix
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     "plugin-faulty-kernels",
     "torch",
     symptom="The loss counts ignored labels and, on some drivers, softmax is wrong, with no error; "
-    "a key-value cache raises.",
+    "generate, checkpointing and dividing integers raise.",
     devices="OpenCL",
     versions="pytorch_ocl 0.2.0",
     upstream="https://github.com/artyom-beilis/pytorch_dlprim/blob/master/src/loss_ops.cpp",
@@ -33,3 +34,37 @@ def avoid_faulty_kernels(torch: Any, backend: Backend, patch: Patcher) -> None:
     for name, kernel in KERNELS.items():
         if not probes.has_kernel(name):
             library.impl(name, kernel, "PrivateUse1")
+    # Its backward reads the saved tensors twice, which non-reentrant checkpointing forbids.
+    if torch._C._dispatch_has_kernel_for_dispatch_key("aten::linear", "AutogradPrivateUse1"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a kernel is being overridden
+            library.impl("linear", torch.ops.aten.linear.default.decompose, "AutogradPrivateUse1")
+
+
+@fix(
+    "plugin-tied-weights",
+    "torch",
+    symptom="Moving a model to the device unties its weights and cuts off its optimizer, with no error.",
+    devices="OpenCL and other plug-ins that do not allow a parameter's data to be swapped",
+    versions="all",
+    upstream="https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/modules/module.py",
+)
+def keep_parameters_on_move(torch: Any, backend: Backend, patch: Patcher) -> None:
+    from ...backends import probes
+
+    places = ("cpu", imported_plugin().device_type)
+    # Unless this says yes, `Module.to` gives each module new parameters. torch knows only its own devices.
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+    if probes.has_kernel("_has_compatible_shallow_copy_type"):
+        raise NotNeeded("the plug-in keeps parameters when a model moves")
+
+    def is_plain(tensor: Any) -> bool:
+        is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+        return is_dense and tensor.device.type in places and torch._C._has_storage(tensor)
+
+    def can_swap_data(tensor: Any, other: Any) -> bool:
+        return (is_plain(tensor) and is_plain(other)) or operator.decompose(tensor, other)
+
+    library = torch.library.Library("aten", "IMPL")
+    patch.on_undo(library._destroy)
+    library.impl(operator, can_swap_data, "PrivateUse1")

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix
+from ...patching import NotNeeded, Original, Patcher, fix, mentions
 from .._plugins import DEVICES, imported_plugin
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ _SOURCE = "https://github.com/huggingface/transformers/blob/main/src/transformer
 )
 def follow_accelerate(training_args: Any, backend: Backend, patch: Patcher) -> None:
     plugin = imported_plugin()
+    if mentions(training_args.TrainingArguments._setup_devices, "get_current_accelerator"):
+        raise NotNeeded("transformers follows accelerate's choice")
 
     @patch.around(training_args.TrainingArguments, "_setup_devices")
     def setup_devices(original: Original, self: Any) -> Any:
@@ -50,6 +52,8 @@ def place_pipelines(pipelines: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
     plugin = imported_plugin()
+    if mentions(pipelines.Pipeline.__init__, "get_current_accelerator"):
+        raise NotNeeded("pipelines ask torch for its accelerator")
     signature = inspect.signature(pipelines.Pipeline.__init__)
 
     @patch.around(pipelines.Pipeline, "__init__")
@@ -80,6 +84,8 @@ def list_the_plugin(utils: Any, backend: Backend, patch: Patcher) -> None:
     plugin = imported_plugin()
     if not hasattr(utils, "get_available_devices"):
         raise NotNeeded("this transformers has no get_available_devices")
+    if mentions(utils.get_available_devices, "get_current_accelerator"):
+        raise NotNeeded("transformers asks torch for its accelerator")
 
     @patch.around(utils, "get_available_devices")
     def get_available_devices(original: Original) -> frozenset[str]:

@@ -125,6 +125,36 @@ def test_a_new_cache_can_be_extended(device: torch.device) -> None:
     assert torch.equal(cache.cpu(), torch.cat([keys, keys], dim=-2))
 
 
+@pytest.mark.fix("plugin-faulty-kernels")
+def test_integers_become_floats_in_arithmetic(device: torch.device) -> None:
+    counts = torch.tensor([1, 3]).to(device)
+    results = [counts / 2, counts * 0.5, counts + 0.5, 1.5 - counts]
+    assert [result.tolist() for result in results] == [[0.5, 1.5], [0.5, 1.5], [1.5, 3.5], [0.5, -1.5]]
+    assert (counts * 2 + 1).dtype == torch.int64
+
+
+@pytest.mark.fix("plugin-faulty-kernels")
+def test_a_linear_layer_can_be_checkpointed(device: torch.device) -> None:
+    layer = torch.nn.Linear(2, 1).to(device)
+    checkpoint(layer, torch.tensor([[1.0, 2.0]]).to(device), use_reentrant=False).sum().backward()
+    assert layer.weight.grad is not None
+    assert layer.weight.grad.tolist() == [[1, 2]]
+
+
+@pytest.mark.fix("plugin-tied-weights")
+def test_moving_a_model_keeps_its_ties_and_its_optimizer(device: torch.device) -> None:
+    first, second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    second.weight = weight = first.weight
+    model = torch.nn.Sequential(first, second)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    before = weight.tolist()
+    model.to(device)(torch.ones(1, 2, device=device)).sum().backward()
+    optimizer.step()
+    model.cpu()
+    assert first.weight is second.weight is weight
+    assert weight.tolist() != before
+
+
 @pytest.mark.fix("plugin-safetensors")
 def test_safetensors_are_read_onto_the_device(device: torch.device, tmp_path: Path) -> None:
     weight = torch.arange(6.0).view(2, 3)
