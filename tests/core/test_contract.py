@@ -19,6 +19,7 @@ BEFORE_IMPORT = [
     [*first, "torch", *second]
     for first, second in itertools.product([[], ["deactivate"], ["deactivate", "activate"]], repeat=2)
 ]
+QUICK = [["deactivate", "torch"], ["torch", "deactivate", "activate"]]
 
 
 def steps_give(profile, *steps):
@@ -46,7 +47,9 @@ def assert_same(found, expected):
     assert found["patched"] == expected["patched"]
 
 
-@pytest.mark.parametrize("profile", ["mps", "rocm", "mlu", "ocl"])
+@pytest.mark.parametrize(
+    "profile", ["mps", "mlu", *(pytest.param(p, marks=pytest.mark.slow) for p in ("rocm", "ocl"))]
+)
 def test_late_activation_patches_the_same_and_undo_restores_the_very_objects(profile):
     checked = [
         step for switch in EVERY_TRIPLE for step in (switch, "look" if switch == "activate" else "compare")
@@ -61,10 +64,7 @@ def test_late_activation_patches_the_same_and_undo_restores_the_very_objects(pro
 
 @pytest.mark.parametrize(
     "steps",
-    [
-        pytest.param(steps, marks=[pytest.mark.slow] * (steps.count("deactivate") != 1))
-        for steps in BEFORE_IMPORT[1:]
-    ],
+    [pytest.param(steps, marks=[pytest.mark.slow] * (steps not in QUICK)) for steps in BEFORE_IMPORT[1:]],
     ids="-".join,
 )
 def test_switching_before_the_libraries_are_imported(steps):

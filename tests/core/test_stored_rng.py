@@ -12,7 +12,7 @@ TRAIN = """
     import pathlib, torch
     from anydevice_conformance.suites.fixes import _tiny
     model = _tiny.gpt2()
-    settings = dict(max_steps=4, save_strategy="steps", save_steps=2)
+    settings = dict(max_steps=4, save_strategy="steps", save_steps=1)
     trainer = _tiny.trainer(model, torch.device("mps"), pathlib.Path({out!r}), **settings)
     print(trainer.train({resume!r}).global_step)
 """
@@ -30,7 +30,7 @@ def train(folder, out, resume=None, **variables):
 def test_checkpoints_move_both_ways_and_a_missing_state_is_told_once(tmp_path):
     assert train(tmp_path, "patched") == []
     assert train(tmp_path, "stock", "patched/checkpoint-2", HF_ANYDEVICE="0") == []
-    [warning] = train(tmp_path, "again", "stock/checkpoint-4")
+    [warning] = train(tmp_path, "again", "stock/checkpoint-3")
     assert "lacks the state of the mps generator" in warning
 
 
