@@ -78,9 +78,7 @@ def main() -> int:
         page = inputs[-1][0].with_name("index.html")
         pause = slowest_search_ms(page)
         print(f"build: {small:.2f} s and {large:.2f} s of CPU time, ratio {large / small:.1f} (goal: 10)")
-        print(
-            f"slowest search: {pause:.0f} ms (goal: {VISIBLE_PAUSE_MS}), in a page of {page.stat().st_size >> 20} MiB"
-        )
+        print(f"slowest search: {pause:.0f} ms (goal: {VISIBLE_PAUSE_MS})")
     return int(large / small > 10 or pause > VISIBLE_PAUSE_MS)
 
 

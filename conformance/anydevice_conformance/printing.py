@@ -34,7 +34,7 @@ def show_result(result: Result, console: Console) -> None:
         _list("Unexpected passes, to take off the list of known failures", passes, console, "yellow")
     verdicts = result.verdicts()
     console.print(", ".join(f"{verdict}: {verdicts[verdict]}" for verdict in Verdict if verdicts[verdict]))
-    if (score := totals.score(result.tests)).applicable:
+    if not is_short and (score := totals.score(result.tests)).applicable:
         console.print(str(score))
 
 

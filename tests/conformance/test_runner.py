@@ -45,7 +45,7 @@ def checkout(tmp_path):
 
 
 def run_without_torch(root, devices=("mps",), library="accelerate", **settings):
-    """These tests never load torch, so a device need not be found first. Gives each device's tests by name."""
+    """Skips the search for a device, which loads torch. Gives each device's tests by name."""
     options = runner.Options(root / "out", **settings)
     parts = catalogue.prepare(library, {library: root}, options.keywords, options.tests)
     found = [results.Device(name, name, name, results.Kind.SIMULATED, name) for name in devices]
@@ -95,8 +95,8 @@ def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
 
 
 def test_in_parallel_each_chosen_test_runs_once_and_the_cpu_is_shared(checkout):
-    root = checkout(test_hooks="@pytest.mark.parametrize('n', 'vwxyz')\ndef test_it(n): note(n)")
-    for tests in run_without_torch(root, ["mps", "mlu"], jobs=10, keywords="not z"):
+    root = checkout(test_hooks="@pytest.mark.parametrize('n', 'vwxyq')\ndef test_it(n): note(n)")
+    for tests in run_without_torch(root, ["mps", "mlu"], jobs=10, keywords="not q"):
         assert [str(test.cpu.status) for test in tests.values()] == ["pass"] * 4
     assert len(ran(root)) == len(set(ran(root))) == 4 * 5
 
@@ -108,7 +108,7 @@ def test_a_checkout_of_transformers_brings_its_own_tests(checkout):
     assert [(test.id, str(test.verdict)) for test in tests.values()] == [(wanted, "pass")]
 
 
-@pytest.mark.parametrize(("keywords", "words"), [("nothing", "no test is selected"), ("a and", "-k takes")])
+@pytest.mark.parametrize(("keywords", "words"), [("absent", "no test is selected"), ("a and", "-k takes")])
 def test_a_selection_of_nothing_is_a_wrong_call(keywords, words, checkout):
     root = checkout(test_hooks="def test_it(): pass")
     with pytest.raises(ConformanceError, match=words):

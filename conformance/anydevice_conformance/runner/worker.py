@@ -157,6 +157,8 @@ def main(suite: str, root: str, *pytest_arguments: str) -> int:
     channel = _Channel()
     if os.environ["ANYDEVICE_CONFORMANCE_DEVICE"] == "cpu" and sys.platform == "darwin":
         _hide_mps()
+    if "HF_ANYDEVICE_DEVICE" in os.environ:
+        hf_anydevice.device()  # selects the card that the variable names
     return pytest.main(list(pytest_arguments), plugins=[_Plugin(channel, suite, Path(root))])
 
 

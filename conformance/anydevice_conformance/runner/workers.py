@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 import psutil
@@ -23,6 +23,11 @@ from .protocol import Collected, Ran, Refused, Reply, Request
 
 _COLLECTION_SECONDS = 900
 _LOG_TAIL_BYTES = 20_000
+# Ctrl-C is for the runner, and must not be taken for a crash. A group is better than a session, where
+# Linux would forget that the run was started with `nice`.
+_OWN_GROUP: dict[str, Any] = (
+    {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+)
 
 
 class Stopped(Exception):
@@ -83,7 +88,7 @@ class _Process:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 bufsize=0,
-                start_new_session=True,  # Ctrl-C is for the runner, and must not be taken for a crash
+                **_OWN_GROUP,
             )
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(self._child.stdout,), daemon=True).start()

@@ -20,4 +20,4 @@ def device() -> torch.device:
     name = os.environ["ANYDEVICE_CONFORMANCE_DEVICE"]
     if name == "mlu":
         importlib.import_module("torch_mlu")  # not every release is loaded by torch
-    return torch.empty(0, device=name).device
+    return torch.empty(0).to(name).device

@@ -23,7 +23,7 @@ def candidates(model: Any) -> Iterator[Batch]:
             names.append("decoder_input_ids")
         if type(model).__name__.endswith("ForCTC"):
             names.append("labels")
-        batch = {name: _OTHERS[name]() for name in names if name in _OTHERS} | batch
+        batch = {name: _OTHERS[name]() for name in names if name in _OTHERS} | batch | {"use_cache": False}
         yield {name: value for name, value in batch.items() if name in parameters}
 
 
