@@ -48,7 +48,7 @@ def measure(rounds: int) -> None:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    device = torch.device(torch.accelerator.current_accelerator().type, 0)
+    device = torch.device(str(torch.accelerator.current_accelerator()), 0)
     if not hasattr(module := getattr(torch, device.type), "is_available"):
         module.is_available = lambda: False  # the optimizer asks, and stock torch.ocl cannot answer
     on_device, on_cpu = training_step(model, device), training_step(model, "cpu")

@@ -1,4 +1,4 @@
-"""Simulated MPS, ROCm, MLU and OpenCL devices for the CPU build of torch, chosen with `HF_ANYDEVICE_SIMULATE`.
+"""Simulated MPS, ROCm, MLU and OpenCL devices for torch's CPU build, chosen with `HF_ANYDEVICE_SIMULATE`.
 
 They prove logic, never a kernel's numerics or speed. Nothing here is public API.
 """

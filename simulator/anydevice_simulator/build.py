@@ -36,7 +36,7 @@ def cached(name: str, inputs: bytes, make: Callable[[Path], None]) -> Path:
                 unfinished.replace(path)
     except OSError as error:
         raise SimulatorError(
-            f"cannot write the simulator's cache ({error}). Set XDG_CACHE_HOME to a folder that you can write."
+            f"cannot write the simulator's cache ({error}). Set XDG_CACHE_HOME to a writable folder."
         ) from error
     return path
 
@@ -56,7 +56,8 @@ def _compile(unit: str, optimization: str, output: Path) -> None:
     if not shutil.which(compiler[0]):
         raise SimulatorError(
             f"the simulator needs a C++20 compiler, and {compiler[0]!r} was not found. Install one "
-            "(Debian, Ubuntu: `sudo apt install g++`; Fedora: `sudo dnf install gcc-c++`), or name yours in CXX."
+            "(Debian, Ubuntu: `sudo apt install g++`; Fedora: `sudo dnf install gcc-c++`), "
+            "or name yours in CXX."
         )
     print(f"hf-anydevice: compiling the simulator's {unit}.cpp, once (about a minute)", file=sys.stderr)
     root = Path(torch.__file__).parent

@@ -21,9 +21,9 @@ def _route(error: str = "") -> None:
 
 def install_nccl() -> None:
     class ProcessGroupNCCL(dist.ProcessGroupGloo):
-        Options = types.SimpleNamespace
+        Options: Any = types.SimpleNamespace
 
-        def __init__(self, store: dist.Store, rank: int, size: int, options: Any) -> None:
+        def __init__(self, store: Any, rank: int, size: int, options: Any) -> None:
             super().__init__(store, rank, size, options._timeout)
 
     _route()

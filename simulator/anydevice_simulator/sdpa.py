@@ -119,7 +119,7 @@ def install(key: str, flash: Callable[[Call], bool], efficient: Callable[[Call],
         return call.fused(aten._scaled_dot_product_efficient_attention)
 
     kernels: dict[str, Callable[..., Any]] = {
-        "_fused_sdp_choice": lambda *arguments, **options: int(choose(Call(*arguments, **options))),
+        "_fused_sdp_choice": lambda *arguments, **options: choose(Call(*arguments, **options)).value,
         "_scaled_dot_product_efficient_attention": fused_attention.forward,
         "_scaled_dot_product_efficient_attention_backward": fused_attention.backward,
     }

@@ -40,7 +40,8 @@ class Stream(torch.Stream):
         if identity:
             return super().__new__(cls, **identity)
         index = device if device is None or isinstance(device, int) else torch.device(device).index
-        return super().__new__(cls, torch.device(_device_type(), index), priority=priority)
+        card = _device_type() if index is None else f"{_device_type()}:{index}"
+        return super().__new__(cls, torch.device(card), priority=priority)
 
     def record_event(self, event: Any = None) -> Any:
         event = Event() if event is None else event

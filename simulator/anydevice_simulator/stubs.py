@@ -1,4 +1,4 @@
-"""Stand-ins for vendors' plug-ins. Each lives in `<profile>_site`, which only its profile puts on the path."""
+"""Stand-ins for vendors' plug-ins. Each is in `<profile>_site`, which only its profile puts on the path."""
 
 from __future__ import annotations
 
@@ -24,5 +24,6 @@ def refuse_real_plug_in(profile: str) -> None:
     elsewhere = [entry for entry in sys.path if entry != _site(profile)]
     if profile in PACKAGES and (found := PathFinder.find_spec(PACKAGES[profile], elsewhere)) and found.loader:
         raise SimulatorError(
-            f"a real {found.name} is installed ({found.origin}). Simulate {profile} in an environment without it."
+            f"a real {found.name} is installed ({found.origin}). "
+            f"Simulate {profile} in an environment without it."
         )

@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+
 from interpreters import environment
 
 sys.path.append(str(Path(__file__).parent))

@@ -146,3 +146,11 @@ def test_adaptive_pooling_needs_divisible_sizes():
     assert torch.nn.functional.adaptive_avg_pool2d(ones(1, 4, 4), 2).tolist() == [[[1, 1], [1, 1]]]
     with pytest.raises(RuntimeError, match="must be divisible"):
         torch.nn.functional.adaptive_avg_pool2d(ones(1, 5, 5), 2)
+
+
+def test_the_watermarks_are_read_at_the_first_allocation():
+    os.environ.update({HIGH: "0.5", LOW: "0.4"})
+    held = mebibytes(4, "mps")
+    os.environ[HIGH] = "0"
+    with pytest.raises(RuntimeError, match=r"max allowed: 5\.00 MiB"):
+        held.clone()

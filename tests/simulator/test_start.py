@@ -1,6 +1,7 @@
 """Starting through HF_ANYDEVICE_SIMULATE, as a user does."""
 
 import pytest
+
 from interpreters import run_code
 
 STOCK = {"HF_ANYDEVICE": "0"}

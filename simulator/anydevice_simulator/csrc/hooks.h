@@ -117,7 +117,9 @@ struct MpsHooks final : CommonHooks<at::MPSHooksInterface> {
   size_t getDriverAllocatedMemory() const override { return ledgers->reserved(); }
   size_t getRecommendedMaxMemory() const override { return ledgers->capacity; }
   size_t getMaxBufferLength() const override { return ledgers->largest_buffer; }
-  void setMemoryFraction(double fraction) const override { ledgers->fraction = fraction; }
+  void setMemoryFraction(double fraction) const override {
+    with_ledger(0, [&](Ledger& l) { l.fraction = fraction; });
+  }
   void profilerStartTrace(const std::string&, bool) const override {}
   void profilerStopTrace() const override {}
 };

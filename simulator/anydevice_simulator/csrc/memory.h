@@ -6,6 +6,7 @@
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <bit>
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
 
@@ -82,8 +83,23 @@ class Ledger {
 
 inline Ledger* const ledgers = new Ledger[kMaxCards];
 
+inline double read_watermark(const char* variable, double unset) {
+  const char* text = std::getenv(variable);
+  return text ? std::strtod(text, nullptr) : unset;
+}
+
+inline double read_mps_limit() {
+  const double high = read_watermark("PYTORCH_MPS_HIGH_WATERMARK_RATIO", 1.7);
+  const double low = read_watermark("PYTORCH_MPS_LOW_WATERMARK_RATIO", 1.4);
+  TORCH_CHECK(high >= 0 && high <= 2, "invalid high watermark ratio ", high);
+  TORCH_CHECK(low >= 0 && low <= (high ? high : 2), "invalid low watermark ratio ", low);
+  return high;
+}
+
 template <class Action>
 auto with_ledger(int64_t index, Action action) {
+  // Once, when the allocator starts: a script may set the variables after importing torch.
+  if (machine.is_mps()) [[maybe_unused]] static const double limit = ledgers->fraction = read_mps_limit();
   Ledger& ledger = ledgers[card_or_current(index)];
   std::lock_guard lock(memory_mutex);
   return action(ledger);

@@ -31,7 +31,7 @@ def install(settings: Settings) -> None:
 
 def create_device(settings: Settings) -> None:
     """What torch_mlu's compiled half does when it is imported."""
-    torch.utils.rename_privateuse1_backend("mlu")
+    torch.utils.backend_registration.rename_privateuse1_backend("mlu")
     cards = visible_cards(
         settings.devices, "CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
 import time
 from typing import Any
 
@@ -34,7 +33,7 @@ def install(settings: Settings) -> None:
     fork_error = "Cannot use MPS in a subprocess that was forked after the parent had started it."
     ops.create("mps", "MPS", 1, settings.memory, fork_error)
     ops.read_copy_sources_late()
-    _limit_memory(settings)
+    ops.limit_buffers(settings.max_buffer or settings.memory)
     _limit_dtypes()
     if settings.macos < (14, 0):
         ops.break_runtime("The MPS backend is supported on macOS 14.0+.")
@@ -55,23 +54,6 @@ def install(settings: Settings) -> None:
     _supply_bindings(settings)
 
 
-def _watermark(level: str, default: str) -> float:
-    """Read as torch reads it, with strtod: text that starts with no number is 0."""
-    text = os.environ.get(f"PYTORCH_MPS_{level}_WATERMARK_RATIO", default)
-    number = re.match(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text, re.ASCII)
-    return float(number[0]) if number else 0.0
-
-
-def _limit_memory(settings: Settings) -> None:
-    high, low = _watermark("HIGH", "1.7"), _watermark("LOW", "1.4")
-    if not 0 <= high <= 2:
-        ops.break_runtime(f"invalid high watermark ratio {high:g}")
-    elif not 0 <= low <= (high or 2):
-        ops.break_runtime(f"invalid low watermark ratio {low:g}")
-    ops.set_memory_fraction(high, 0)
-    ops.limit_buffers(settings.max_buffer or settings.memory)
-
-
 def _limit_dtypes() -> None:
     for dtype in (torch.float64, torch.complex128):
         ops.refuse_allocating(
@@ -82,7 +64,8 @@ def _limit_dtypes() -> None:
     for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"):
         ops.refuse_computing(
             getattr(torch, f"float8_{name}"),
-            f"Trying to convert Float8_{name} to the MPS backend but it does not have support for that dtype.",
+            f"Trying to convert Float8_{name} to the MPS backend "
+            "but it does not have support for that dtype.",
         )
 
 

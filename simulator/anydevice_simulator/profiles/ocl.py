@@ -1,4 +1,4 @@
-"""OpenCL, as bare as pytorch_ocl 0.2.0. The device comes with `import pytorch_ocl`, the stub in `ocl_site`."""
+"""OpenCL, as bare as pytorch_ocl 0.2.0. The device comes with importing the stub in `ocl_site`."""
 
 from __future__ import annotations
 
@@ -18,21 +18,23 @@ _FALLS_BACK = routing.Absence("The operator '{}' is not currently supported on t
 # The plug-in's kernels, by the overload that each serves.
 _KERNELS = {
     "": """
-        _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _local_scalar_dense _native_multi_head_attention
-        _transform_bias_rescale_qkv abs binary_cross_entropy binary_cross_entropy_backward dot hardswish_
-        hardswish_backward hardtanh hardtanh_ hardtanh_backward log_sigmoid_backward log_sigmoid_forward logit
-        masked_select max min mse_loss mse_loss_backward native_batch_norm native_batch_norm_backward
-        native_dropout_backward native_layer_norm native_layer_norm_backward normal_ relu relu_ sigmoid sigmoid_
-        tanh tanh_ uniform_ zero_""",
+        _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _local_scalar_dense
+        _native_multi_head_attention _transform_bias_rescale_qkv abs binary_cross_entropy
+        binary_cross_entropy_backward dot hardswish_ hardswish_backward hardtanh hardtanh_
+        hardtanh_backward log_sigmoid_backward log_sigmoid_forward logit masked_select max min mse_loss
+        mse_loss_backward native_batch_norm native_batch_norm_backward native_dropout_backward
+        native_layer_norm native_layer_norm_backward normal_ relu relu_ sigmoid sigmoid_ tanh tanh_
+        uniform_ zero_""",
     ".out": """
-        _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data _upsample_nearest_exact2d abs add
-        addcdiv addcmul addmm amax amin argmax atan avg_pool2d bitwise_not bmm cat ceil clamp clamp_min div exp
-        gelu hardsigmoid leaky_relu log logit maximum mean minimum mm mul neg reciprocal round sgn sigmoid silu
-        sqrt sub tanh upsample_bilinear2d upsample_nearest2d""",
+        _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data _upsample_nearest_exact2d
+        abs add addcdiv addcmul addmm amax amin argmax atan avg_pool2d bitwise_not bmm cat ceil clamp
+        clamp_min div exp gelu hardsigmoid leaky_relu log logit maximum mean minimum mm mul neg reciprocal
+        round sgn sigmoid silu sqrt sub tanh upsample_bilinear2d upsample_nearest2d""",
     ".grad_input": """
         _upsample_nearest_exact2d_backward avg_pool2d_backward binary_cross_entropy_backward gelu_backward
         hardsigmoid_backward leaky_relu_backward log_sigmoid_backward nll_loss_backward sigmoid_backward
-        silu_backward tanh_backward threshold_backward upsample_bilinear2d_backward upsample_nearest2d_backward""",
+        silu_backward tanh_backward threshold_backward upsample_bilinear2d_backward
+        upsample_nearest2d_backward""",
     ".output": "log_sigmoid_forward nll_loss_forward",
     ".Tensor_out": "bitwise_and bitwise_or bitwise_xor eq ge gt le lt ne",
     ".Scalar_out": "eq ge gt le lerp lt ne",
@@ -65,7 +67,7 @@ def install(settings: Settings) -> None:
 
 
 def create_device(settings: Settings) -> None:
-    torch.utils.rename_privateuse1_backend("ocl")
+    torch.utils.backend_registration.rename_privateuse1_backend("ocl")
     ops.make_bare()
     # What a real child prints is not on record; that the plug-in counts it as a bad fork is.
     fork_error = "Cannot use OpenCL in a subprocess that was forked after the parent had started it."

@@ -27,7 +27,7 @@ def _ignore_cuda_switch(value: bool) -> None:
 
 create_device(settings)
 torch._register_device_module("mlu", mlu)
-torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+torch.utils.backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 torch.utils.checkpoint.DefaultDeviceType.set_device_type("mlu")
 assign(torch.version, mlu=None)
 assign(torch._C, _set_cublas_allow_tf32=_ignore_cuda_switch)

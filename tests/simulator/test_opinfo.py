@@ -1,0 +1,55 @@
+"""torch's own samples for each operator give the CPU's results and gradients on the simulated devices."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from interpreters import run
+
+SPARSE = ("the simulator has dense tensors only", "sparse|dense tensors only|compressed_tensor")
+EVERYWHERE = dict.fromkeys(["sparse.mm.reduce", "sparse.sampled_addmm", "to_sparse"], SPARSE)
+# operator: (the reason, what its failure must say)
+EXCEPTIONS = {
+    "mlu": EVERYWHERE,
+    "rocm": {
+        **EVERYWHERE,
+        **dict.fromkeys(["histogram", "histogramdd"], ("torch has no CUDA kernel for it", "'CUDA' backend")),
+    },
+    "mps": {
+        **EVERYWHERE,
+        **dict.fromkeys(
+            [
+                f"nn.functional.{name}"
+                for name in ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "interpolate.area")
+            ],
+            ("MPS pools only sizes that divide each other", "must be divisible"),
+        ),
+        **dict.fromkeys(
+            [
+                "cdouble",
+                "double",
+                "float_power",
+                "log_softmax.with_dtype",
+                "nn.functional.softmin.with_dtype",
+                "softmax.with_dtype",
+            ],
+            ("every sample computes in float64, which MPS lacks", "float64"),
+        ),
+    },
+}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("profile", EXCEPTIONS)
+def test_operators_agree_with_the_cpu(profile, tmp_path):
+    sweep, output = Path(__file__).with_name("opinfo_sweep.py"), tmp_path / "outcomes.json"
+    run(sweep, output, simulate=profile, HF_ANYDEVICE="0", PYTORCH_ENABLE_MPS_FALLBACK="1")
+    outcomes = json.loads(output.read_text())
+    failures = {name: outcome for name, outcome in outcomes.items() if outcome}
+    print(f"{profile}: {len(outcomes) - len(failures)} of {len(outcomes)} operators agree with the CPU")
+    assert failures.keys() == EXCEPTIONS[profile].keys(), failures
+    for name, (reason, symptom) in EXCEPTIONS[profile].items():
+        assert re.search(symptom, failures[name]), f"{name} should fail because {reason}"
+    assert len(failures) <= 0.02 * len(outcomes)
