@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+
 from interpreters import run, run_code
 
 HERE = Path(__file__).parent

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from interpreters import environment, run
 
 RUN = "-m", "hf_anydevice.cli", "run"

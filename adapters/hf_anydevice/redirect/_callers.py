@@ -17,19 +17,21 @@ libraries = {
 }
 
 
-class _Verdicts(dict[Any, bool]):
-    def __missing__(self, module: object) -> bool:
-        self[module] = verdict = str(module).partition(".")[0] not in libraries
-        return verdict
+# By a module's `__name__`. Hot paths look here first, because a call would double their cost.
+verdicts: dict[object, bool] = {}
 
 
-# By a module's `__name__`. Hot paths index it themselves, because a call would double their cost.
-is_script = _Verdicts()
+def called_by_script() -> bool:
+    """Whether the script called the function that asks."""
+    module = _getframe(2).f_globals.get("__name__")
+    if module not in verdicts:
+        verdicts[module] = str(module).partition(".")[0] not in libraries
+    return verdicts[module]
 
 
 def add_library(package: str) -> None:
     libraries.add(package)
-    is_script.clear()
+    verdicts.clear()
 
 
 def show(module: ModuleType, stand_ins: Mapping[str, object], patch: Patcher) -> None:
@@ -49,7 +51,11 @@ def _two_faced(namespace: dict[str, Any], name: str, stand_in: object) -> proper
     is_computed = isinstance(stand_in, property)
 
     def read(module: ModuleType) -> object:
-        if is_script[_getframe(1).f_globals.get("__name__")]:
+        try:
+            is_script = verdicts[_getframe(1).f_globals["__name__"]]
+        except KeyError:
+            is_script = called_by_script()
+        if is_script:
             return shown.__get__(module) if is_computed and shown is stand_in else shown  # type: ignore[attr-defined]
         if name not in namespace:
             raise AttributeError(name)
@@ -59,7 +65,7 @@ def _two_faced(namespace: dict[str, Any], name: str, stand_in: object) -> proper
         # `torch.cuda.is_available = lambda: False` must hold, and so must putting the old value back.
         nonlocal shown
         namespace[name] = own if value is stand_in else value
-        if is_script[_getframe(1).f_globals.get("__name__")]:
+        if called_by_script():
             shown = stand_in if value is own else value
 
     return property(read, write)

@@ -19,22 +19,21 @@ _CUDA_NAME = re.compile(r"cuda(?::(0|[1-9][0-9]*))?")
 _REMEMBERED = (str, int, torch.device, torch.dtype, type(None))
 
 
-class Devices(dict[Any, Any]):
-    """`devices[argument]` is the true device for a CUDA one or a card's number, and else the argument itself.
-
-    It is a dictionary because nothing else in Python answers within the time that a redirected call may take.
-    """
+class Devices:
+    """`devices[argument]` is the true device for a CUDA one or a card's number, else the argument itself."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.type = backend.device_type
+        # The answers so far. Hot paths look here first, because a call would double their cost.
+        self.known: dict[Any, Any] = {}
         self._is_translating = True
 
-    def __missing__(self, argument: Any) -> Any:
+    def __getitem__(self, argument: Any) -> Any:
         if type(argument) not in _REMEMBERED:
             return self[str(argument)] if isinstance(argument, str) and self.is_cuda(argument) else argument
-        if not self._is_translating:
-            return argument
+        if argument in self.known or not self._is_translating:
+            return self.known.get(argument, argument)
         true = argument
         if isinstance(argument, int) and argument >= 0:
             true = self._card(argument)
@@ -44,13 +43,13 @@ class Devices(dict[Any, Any]):
             # `Module.to(1)` has already turned its number into a true device.
             if self.count and not self._sole_card:
                 self._check_number(argument.index)
-        self[argument] = true
+        self.known[argument] = true
         return true
 
     def stop_translating(self) -> None:
         """For wrappers that someone still holds."""
         self._is_translating = False
-        self.clear()
+        self.known.clear()
 
     @functools.cached_property
     def count(self) -> int:
@@ -73,8 +72,8 @@ class Devices(dict[Any, Any]):
 
     def card(self, argument: Any = None) -> int:
         """The number that a `torch.cuda` function means by its `device` argument."""
-        device = torch.device(self["cuda" if argument is None else argument])
-        if device.type != self.type:
+        device = self["cuda" if argument is None else argument]
+        if argument is not None and (device := torch.device(device)).type != self.type:
             raise ValueError(f"Expected a cuda device, but got: {argument}")
         if device.index is not None:
             return device.index

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from sys import _getframe
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._messages import warn_once
 from ..patching import Original, Patcher
-from ._callers import is_script, show
+from ._callers import called_by_script, show
 from ._devices import Devices, rewrite_arguments
 
 
@@ -97,7 +96,7 @@ def _run_data_parallel_on_one_card(devices: Devices, patch: Patcher) -> None:
     def init(
         self: Any, module: Module, device_ids: Any = None, output_device: Any = None, dim: int = 0
     ) -> None:
-        if not devices.count or not is_script[_getframe(1).f_globals.get("__name__")]:
+        if not devices.count or not called_by_script():
             return stock_init(self, module, device_ids, output_device, dim)
         Module.__init__(self)
         self.src_device_obj = first_of(device_ids)

@@ -10,7 +10,7 @@ import torch
 from .._messages import warn_once
 from ..backends import Backend
 from ..patching import Original, Patcher
-from ._callers import is_script, show
+from ._callers import called_by_script, show
 from ._devices import Devices
 
 
@@ -96,8 +96,9 @@ class Memory:
         if not self._devices.count:
             return 0
         if hasattr(self._module, name):
-            return getattr(self._module, name)(self._devices.card(device))
-        self._devices.card(device)
+            return getattr(self._module, name)(*() if device is None else (self._devices.card(device),))
+        if device is not None:
+            self._devices.card(device)  # a card that is not there is refused
         return self._unknown() if (size := otherwise()) is None else size
 
     def _peak(self) -> int | None:
@@ -140,6 +141,6 @@ def catch_out_of_memory(backend: Backend, patch: Patcher) -> None:
             return torch._deprecated_attrs[name]()
         if name != "OutOfMemoryError":
             return stock(name)
-        return matching(torch) if is_script[sys._getframe(1).f_globals.get("__name__")] else own
+        return matching(torch) if called_by_script() else own
 
     patch.set(torch, "__getattr__", find)

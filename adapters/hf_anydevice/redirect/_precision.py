@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from sys import _getframe
 from typing import Any
 
 import torch
 
 from ..patching import Original, Patcher
-from ._callers import is_script, show
+from ._callers import called_by_script, show
 from ._devices import Devices, rewrite_arguments
 from ._tensors import replace
 
@@ -34,7 +33,7 @@ def install(devices: Devices, patch: Patcher) -> None:
 def _answer_autocast_questions(devices: Devices, patch: Patcher) -> None:
     def asking(stock: Original, general: Original) -> Callable[..., Any]:
         def question(*arguments: Any, **options: Any) -> Any:
-            if not is_script[_getframe(1).f_globals.get("__name__")]:
+            if not called_by_script():
                 return stock(*arguments, **options)
             return general(devices.kind(arguments[0] if arguments else options.get("device_type", "cuda")))
 
@@ -55,12 +54,12 @@ def _forward_tf32(devices: Devices, patch: Patcher) -> None:
     chosen: dict[str, Any] = {}
 
     def read(self: Any, name: str) -> Any:
-        if name in chosen and is_script[_getframe(1).f_globals.get("__name__")]:
+        if name in chosen and called_by_script():
             return chosen[name]
         return stock_get(self, name)
 
     def write(self: Any, name: str, value: Any) -> None:
-        is_ours = name == "allow_tf32" and is_script[_getframe(1).f_globals.get("__name__")]
+        is_ours = name == "allow_tf32" and called_by_script()
         if is_ours and devices.count and devices.backend.has_tf32():
             chosen[name] = value
             devices.backend.allow_tf32(value)

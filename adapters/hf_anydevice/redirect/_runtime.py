@@ -6,8 +6,7 @@ import contextlib
 import dataclasses
 import hashlib
 import importlib
-import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -43,6 +42,8 @@ def install(devices: Devices, patch: Patcher) -> None:
     for part in (_Cards(devices), _Random(devices), _memory.Memory(devices)):
         stand_ins.update((name, getattr(part, name)) for name in dir(part) if not name.startswith("_"))
     stand_ins.update(_streams.stand_ins(devices))
+    # An action and no question, which timing loops repeat: every caller gets it, without the cost of asking who.
+    patch.set(torch.cuda, "synchronize", _synchronizer(devices))
     show(torch.cuda, stand_ins, patch)
     for module in (torch.cuda.memory, torch.cuda.random, torch.cuda.streams, torch.cuda.graphs):
         show(module, {name: value for name, value in stand_ins.items() if name in vars(module)}, patch)
@@ -77,7 +78,6 @@ class _Cards:
         self._devices = devices
         self._backend = devices.backend
         self._module = devices.backend.module
-        self._waits_by_card = bool(inspect.signature(self._module.synchronize).parameters)
 
     def is_available(self) -> bool:
         return self._devices.count > 0
@@ -111,12 +111,6 @@ class _Cards:
 
     def device_of(self, obj: Any) -> contextlib.AbstractContextManager[None]:
         return self.device(obj.device if self._backend.owns(obj.device) else -1)
-
-    def synchronize(self, device: Any = None) -> None:
-        if device is None:
-            return self._module.synchronize()
-        card = self._devices.card(device)
-        return self._module.synchronize(card) if self._waits_by_card else self._module.synchronize()
 
     def can_device_access_peer(self, device: Any, peer_device: Any) -> bool:
         cards = self._devices.card(device), self._devices.card(peer_device)
@@ -201,6 +195,18 @@ class _Random:
         # A checkpoint from a machine with more cards has states to spare.
         for card, state in zip(range(self._devices.count), new_states, strict=False):
             self.set_rng_state(state, card)
+
+
+def _synchronizer(devices: Devices) -> Callable[..., None]:
+    module = devices.backend.module
+
+    def synchronize(device: Any = None) -> None:
+        if device is None:
+            return module.synchronize()
+        card = devices.card(device)
+        return module.synchronize(card) if devices.count > 1 else module.synchronize()
+
+    return synchronize
 
 
 def _means_no_change(device: Any) -> bool:

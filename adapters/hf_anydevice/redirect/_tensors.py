@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from sys import _getframe
 from typing import Any
@@ -14,7 +15,7 @@ from torch.nn.parameter import UninitializedTensorMixin
 from torch.utils import _device as default_device
 
 from ..patching import Original, Patcher
-from ._callers import is_script
+from ._callers import called_by_script, verdicts
 from ._devices import Devices, accepting_cuda, rewrite_arguments
 
 # Whatever takes `device=`, beside the constructors that torch lists itself.
@@ -30,7 +31,7 @@ def install(devices: Devices, patch: Patcher) -> None:
     for owner, name in factories():
         replace(owner, name, _factory(getattr(owner, name), devices), patch)
     _redirect_moves(devices, patch)
-    _answer_is_cuda(patch)
+    _answer_is_cuda(devices, patch)
     patch.set(torch, "Generator", accepting_cuda(torch.Generator, devices))
     rewrite_arguments(patch, default_device.DeviceContext, "__init__", device=devices.like)
     if not devices.backend.pins_memory:
@@ -63,11 +64,20 @@ def replace(owner: Any, name: str, wrapper: Callable[..., Any], patch: Patcher) 
 
 def _factory(stock: Original, devices: Devices) -> Callable[..., Any]:
     cannot_pin = not devices.backend.pins_memory
+    known = devices.known
 
-    def factory(*arguments: Any, **options: Any) -> Any:
-        if "device" in options:
-            options["device"] = devices[options["device"]]
-        if "pin_memory" in options and cannot_pin and options.pop("pin_memory"):
+    def factory(*arguments: Any, device: Any = None, **options: Any) -> Any:
+        if device is None and not options:
+            return stock(*arguments)
+        try:
+            device = known[device]
+        except KeyError:
+            device = devices[device]
+        if not options:
+            return stock(*arguments, device=device)
+        if device is not None:
+            options["device"] = device
+        if cannot_pin and "pin_memory" in options and options.pop("pin_memory"):
             return _mark_pinned(stock(*arguments, **options))
         return stock(*arguments, **options)
 
@@ -76,26 +86,34 @@ def _factory(stock: Original, devices: Devices) -> Callable[..., Any]:
 
 def _redirect_moves(devices: Devices, patch: Patcher) -> None:
     stock_to: Original = Tensor.to
+    known = devices.known
     # CUDA keeps the source of a non-blocking copy alive. Where the device does not, the copy must block.
     must_block = not devices.backend.copies_safely_without_blocking
 
     def to(self: Tensor, target: Any = _NOTHING, /, *more: Any, **options: Any) -> Tensor:
-        if not (more or options or target is _NOTHING):
-            return stock_to(self, devices[target])
+        if target is _NOTHING:
+            if "device" in options:
+                options["device"] = known.get(options["device"]) or devices[options["device"]]
+            if must_block and "non_blocking" in options:
+                del options["non_blocking"]
+            return stock_to(self, **options)
+        try:
+            target = known[target]
+        except KeyError:
+            target = devices[target]
+        if not (more or options):
+            return stock_to(self, target)
         if must_block:
             if "non_blocking" in options:
-                options["non_blocking"] = False
+                del options["non_blocking"]
             elif more and (at := int(type(more[0]) is not bool)) < len(more) and more[at] is True:
                 more = (*more[:at], False, *more[at + 1 :])
-        if target is not _NOTHING:
-            return stock_to(self, devices[target], *more, **options)
-        if "device" in options:
-            options["device"] = devices[options["device"]]
-        return stock_to(self, **options)
+        return stock_to(self, target, *more, **options)
 
     def cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
-        target = devices["cuda" if device is None else device]
-        if device is not None and not devices.backend.owns(target):
+        card = "cuda" if device is None else device
+        target = known.get(card) or devices[card]
+        if device is not None and not (type(device) is int or devices.backend.owns(target)):
             raise RuntimeError(f"Invalid device, must be cuda device, not {device!r}")
         if non_blocking and not must_block:
             options["non_blocking"] = True
@@ -105,13 +123,20 @@ def _redirect_moves(devices: Devices, patch: Patcher) -> None:
     replace(Tensor, "cuda", cuda, patch)
 
 
-def _answer_is_cuda(patch: Patcher) -> None:
+def _answer_is_cuda(devices: Devices, patch: Patcher) -> None:
+    # A plug-in's flag is slow, or means something else: `is_vulkan` is torch's own, older Vulkan.
+    is_built_in = devices.type != torch._C._get_privateuse1_backend_name()
+    flag = sys.intern(f"is_{devices.type}") if is_built_in else None
     truth = Tensor.is_cuda.__get__  # type: ignore[attr-defined]
 
     def is_cuda(self: Tensor) -> bool:
-        if is_script[_getframe(1).f_globals.get("__name__")]:
-            return not (self.is_cpu or self.is_meta)
-        return truth(self)
+        try:
+            is_script = verdicts[_getframe(1).f_globals["__name__"]]
+        except KeyError:
+            is_script = called_by_script()
+        if not is_script:
+            return truth(self)
+        return getattr(self, flag) if flag else not (self.is_cpu or self.is_meta)
 
     patch.set(Tensor, "is_cuda", property(is_cuda))
 

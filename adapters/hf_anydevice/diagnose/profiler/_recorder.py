@@ -209,9 +209,7 @@ class Recorder:
         if type(weight) is Parameter:
             self._has_weights = True
             key = name, id(weight)  # by name too: a tied weight serves twice in one step
-        elif self._has_weights:
-            return
-        elif (key := here()).inside:  # with no model at all, a product in the script's own code marks the loop
+        elif self._has_weights or (key := here()).inside:
             return
         is_training = self._has_trained and torch.is_grad_enabled()
         if (key in self._used_in_step and not is_training) or len(self._used_in_step) > _MAX_REMEMBERED:

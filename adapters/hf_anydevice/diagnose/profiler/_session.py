@@ -46,7 +46,9 @@ class Session:
         self._watcher.__enter__()
 
     def stop(self) -> Report:
-        self._watcher.is_on = False  # it cannot be popped: the script may have left modes on top of it
+        self._watcher.is_on = False
+        if torch.overrides._get_current_function_mode() is self._watcher:  # else the script left one on top
+            self._watcher.__exit__(None, None, None)
         self._patch.undo()
         tallies = self._recorder.tallies
         findings = find(tallies)
@@ -78,7 +80,7 @@ class Session:
         is_first = os.getpid() == self._request.first_process
         is_idle = not (tallies.device_calls or tallies.places)
         # A launcher and a helper process have nothing to tell, and would bury the workers' reports.
-        if is_idle and (not is_first or "torch.distributed.launcher" in sys.modules):
+        if is_idle and (not is_first or _has_started_workers()):
             return
         report = self.stop()
         process = ""
@@ -135,6 +137,12 @@ def _upstream_backend() -> backends.Backend | None:
             backend.name = backend.device_type = device_type
             return backend
     return None
+
+
+def _has_started_workers() -> bool:
+    return any(
+        name in sys.modules for name in ("torch.distributed.launcher", "multiprocessing.popen_spawn_posix")
+    )
 
 
 def _write(path: str, process: str, text: str) -> None:
