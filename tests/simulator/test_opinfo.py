@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+
 from interpreters import run
 
 SPARSE = ("the simulator has dense tensors only", "sparse|dense tensors only|compressed_tensor")

@@ -51,7 +51,7 @@ def install(settings: Settings) -> None:
     _supply_bindings(settings, cards)
     _supply_properties(settings, settings.arch.replace(true_arch, arch))
     _supply_data_parallel()
-    assign(torch._C, _nccl_version=lambda: 2 << 32 | 27 << 16)  # asked whenever a collective fails
+    assign(torch.cuda.nccl, version=lambda: (2, 27, 0))  # asked whenever a collective fails
     assign(torch.version, hip="7.1.0", rocm="7.1.0", cuda=None)
 
 
