@@ -191,7 +191,7 @@ def is_alive(process):
         return False
 
 
-def test_the_fix_that_mends_an_upstream_test_is_found(checkout):
+def test_the_fix_that_mends_an_upstream_test_is_found(checkout, monkeypatch):
     root = checkout(
         test_hooks="""
         def test_it():
@@ -202,6 +202,9 @@ def test_the_fix_that_mends_an_upstream_test_is_found(checkout):
     )
     [tests] = run_without_torch(root)
     assert tests["test_it"].mended_by == ("missing-operators",)
+    monkeypatch.setenv("HF_ANYDEVICE_SKIP", "missing-operators")
+    [tests] = run_without_torch(root)
+    assert tests["test_it"].verdict is results.Verdict.FAILURE
 
 
 @pytest.mark.parametrize("likely", ["", "c", "g"])
@@ -217,6 +220,7 @@ def test_the_search_finds_a_fix_that_is_needed_and_invents_none(likely):
         ([], {}, "conformance run --simulate mps"),
         (["--simulate", "tpu"], {}, "mps, rocm, mlu"),
         ([], {"HF_ANYDEVICE_DEVICE": "mps"}, "cannot reach"),
+        (["--simulate", "mps"], {"HF_ANYDEVICE_SKIP": "rng"}, "checkpoint-rng"),
         (["--suite", "smok"], {}, "smoke, fixes, runtime, accelerate, transformers, architectures, all"),
         (["--checkout", "."], {}, "is no checkout"),
     ],

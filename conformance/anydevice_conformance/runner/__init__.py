@@ -59,7 +59,7 @@ def run_parts(
         for note in part.notes:
             console.print(note, style="yellow")
     selection = [(part.pytest_arguments(), part.only, part.notes) for part in parts]
-    journal = Journal(options.out, [devices, environment, selection])
+    journal = Journal(options.out, [devices, environment, selection, targets.skipped_fixes()])
     if journal.outcomes:
         console.print(
             f"Going on after {len(journal.outcomes)} outcomes. To start again instead, delete {journal.path}"
@@ -117,6 +117,8 @@ def _assemble(
         tests.append(Test(test_id, feature, cpu, stock, patched, fixes, expectations.of(test_id)))
     notes = [note for part in parts for note in part.notes]
     notes += [note for lane, note in journal.notes if lane in lanes]
+    if skipped := targets.skipped_fixes():
+        notes.append(f"Patched ran with HF_ANYDEVICE_SKIP={skipped}.")
     return Result(started=journal.started, device=device, environment=environment, notes=notes, tests=tests)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import shutil
 import threading
 from datetime import datetime, timezone
 from pathlib import Path
@@ -52,6 +53,8 @@ class Journal:
         """Only a run with an equal `identity` takes up this journal."""
         digest = hashlib.sha256(msgspec.json.encode([_VERSION, identity])).hexdigest()[:16]
         self.path = folder / f".unfinished-{digest}.jsonl"
+        # Where a suite may leave what its other lanes need not work out again.
+        self.scratch = self.path.with_suffix(".scratch")
         self.started = datetime.now(timezone.utc)
         self.listed: dict[tuple[str, str], dict[str, str]] = {}
         self.outcomes: dict[tuple[str, str], Outcome] = {}
@@ -66,6 +69,8 @@ class Journal:
                 f"cannot write into {folder}: {error.strerror}. Name another --out."
             ) from None
         self._replay()
+        if not self.outcomes:
+            shutil.rmtree(self.scratch, ignore_errors=True)
         self.add(Started(self.started))
 
     def add(self, record: _Record) -> None:
@@ -83,6 +88,7 @@ class Journal:
         self._file.close()
         if not keep:
             self.path.unlink(missing_ok=True)
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _replay(self) -> None:
         for line in self.path.read_bytes().split(b"\n"):

@@ -9,6 +9,7 @@ import sys
 import msgspec
 
 import hf_anydevice
+from hf_anydevice._messages import UsageError
 
 from ..results import Device, Kind
 
@@ -16,15 +17,16 @@ from ..results import Device, Kind
 def _find() -> Device | None:
     import torch  # noqa: F401 (a simulated device appears with it)
 
-    from hf_anydevice import backends
+    from hf_anydevice import _variables, backends
 
-    if chosen := os.environ.get("HF_ANYDEVICE_DEVICE", "").strip().lower():
-        try:
-            named = backends.named(chosen)
-        except ValueError as error:  # elsewhere only a warning, but here it would test the wrong device
-            sys.exit(f"hf-anydevice: {error}")
-        if isinstance(named, backends.Generic) and (problem := named.why_no_device()):
-            sys.exit(f"hf-anydevice: {problem}")
+    chosen = _variables.chosen_device()
+    try:
+        _variables.check_skipped_fixes([status.name for status in hf_anydevice.status()])
+        named = backends.named(chosen) if chosen else None
+    except UsageError as error:  # elsewhere only a warning, but here it would test the wrong thing
+        sys.exit(f"hf-anydevice: {error}")
+    if isinstance(named, backends.Generic) and (problem := named.why_no_device()):
+        sys.exit(f"hf-anydevice: {problem}")
     device = hf_anydevice.device()
     if device.type == "cpu":
         return None

@@ -90,6 +90,7 @@ class Schedule:
             "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // self._jobs)),
             **targets.variables(lane.device, lane.mode),
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "ANYDEVICE_CONFORMANCE_SCRATCH": str(self._journal.scratch.resolve()),
             **part.variables,
         }
         return contextlib.closing(Worker(part.suite, arguments, variables, self._stop))

@@ -64,9 +64,15 @@ def variables(device: Device | None, mode: Mode) -> dict[str, str]:
     }
     if device is None:
         return _inherited() | own | dict.fromkeys(_VISIBLE_DEVICES, "")
+    if mode == "patched" and skipped_fixes():
+        own["HF_ANYDEVICE_SKIP"] = skipped_fixes()
     if device.profile and device.backend == "rocm":
         own["USE_HUB_KERNELS"] = "0"  # transformers would fetch AMD's binaries, which only a real card runs
     return _inherited() | own | _choice(device.profile, device.chosen)
+
+
+def skipped_fixes() -> str:
+    return os.environ.get("HF_ANYDEVICE_SKIP", "").strip()
 
 
 def environment() -> Environment:
@@ -96,7 +102,9 @@ def _probe(profile: str, chosen: str) -> Device:
     try:
         probe = subprocess.run(
             [sys.executable, "-m", f"{__package__}.probe"],
-            env=_inherited() | _choice(profile, chosen) | {"HF_ANYDEVICE": "0"},
+            env=_inherited()
+            | _choice(profile, chosen)
+            | {"HF_ANYDEVICE": "0", "HF_ANYDEVICE_SKIP": skipped_fixes()},
             capture_output=True,
             errors="replace",
             timeout=_PROBE_SECONDS,

@@ -57,6 +57,7 @@ class _Plugin:
         self._files: dict[str, Outcome] = {}
         self._reports: list[pytest.TestReport] = []
         self._without: tuple[str, ...] = ()
+        self._always_skipped = os.environ.get("HF_ANYDEVICE_SKIP", "")
         self._is_patched = os.environ["HF_ANYDEVICE"] == "1"
 
     @pytest.hookimpl(hookwrapper=True)
@@ -100,7 +101,7 @@ class _Plugin:
     def _leave_out(self, fixes: tuple[str, ...]) -> None:
         if fixes != self._without:
             hf_anydevice.deactivate()
-            os.environ["HF_ANYDEVICE_SKIP"] = ",".join(fixes)
+            os.environ["HF_ANYDEVICE_SKIP"] = ",".join([self._always_skipped, *fixes])
             hf_anydevice.activate()
             self._without = fixes
 

@@ -76,7 +76,7 @@ class _Process:
     def __init__(self, arguments: Sequence[str], variables: Mapping[str, str], stop: threading.Event) -> None:
         self._stop = stop
         # Tests write into their working and temporary folders, and a crash cleans up neither.
-        self._folder = tempfile.TemporaryDirectory(prefix="anydevice-", ignore_cleanup_errors=True)
+        self._folder = tempfile.TemporaryDirectory(prefix="conf-", ignore_cleanup_errors=True)
         self._log = Path(self._folder.name, "worker.log")
         self._log_start = 0
         with self._log.open("ab") as log:

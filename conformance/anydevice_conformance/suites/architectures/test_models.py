@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
@@ -13,6 +14,7 @@ import transformers
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
+from ... import files
 from . import _batches, _small
 
 # A model type is tested with the first of these heads that it has.
@@ -51,6 +53,13 @@ class Step(NamedTuple):
     drew_random_numbers: bool
 
 
+class Reference(NamedTuple):
+    style: _small.Style
+    model: Any  # untouched: the step was made by a copy
+    batch: _batches.Batch
+    step: Step
+
+
 def _floats(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         if value.is_floating_point() and value.numel():
@@ -77,30 +86,56 @@ def _step(model: Any, batch: _batches.Batch, device: torch.device) -> Step:
     return Step([output.detach().cpu() for output in outputs], torch.cat(gradients), drew)
 
 
-def _on_the_cpu(name: str) -> tuple[Any, _batches.Batch, Step]:
-    """An untouched model, a batch that it takes, and what a copy of the model made of it."""
-    problems = []
-
-    @contextlib.contextmanager
-    def noting_errors() -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            problems.append(f"{type(error).__name__}: {' '.join(str(error).split())[:160]}")
-
-    for style in _small.Style:
+def _attempts(name: str, styles: Iterable[_small.Style]) -> Iterator[Reference | str]:
+    """For each way of shrinking and feeding the model, its step on the CPU or what stopped that."""
+    for style in styles:
         torch.manual_seed(0)
-        with noting_errors():
+        try:
             model = _small.build(getattr(transformers, name), style)
             batches = list(_batches.candidates(model))
-            if not batches:
-                pytest.skip(f"{name} takes inputs that this suite cannot make")
-            for batch in batches:
-                with noting_errors():
-                    step = _step(copy.deepcopy(model), batch, torch.device("cpu"))
-                    assert step.gradients.isfinite().all(), "its gradients are not finite"
-                    return model, batch, step
-    pytest.skip(f"{name} does not run small on the CPU: {problems[0]}")
+        except Exception as error:
+            yield _summary(error)
+            continue
+        if not batches:
+            yield "it takes inputs that this suite cannot make"
+            return
+        for batch in batches:
+            try:
+                step = _step(copy.deepcopy(model), batch, torch.device("cpu"))
+                assert step.gradients.isfinite().all(), "its gradients are not finite"
+                yield Reference(style, model, batch, step)
+            except Exception as error:
+                yield _summary(error)
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+
+
+def _search(name: str, styles: Iterable[_small.Style]) -> Reference | str:
+    problems = []
+    for attempt in _attempts(name, styles):
+        if isinstance(attempt, Reference):
+            return attempt
+        problems.append(attempt)
+    return problems[0]
+
+
+def _reference(name: str) -> Reference:
+    """The search takes half the time, so the CPU's lane leaves its answer for the others."""
+    scratch = os.environ.get("ANYDEVICE_CONFORMANCE_SCRATCH")
+    note = Path(scratch, name) if scratch else None
+    answer = note.read_text(encoding="utf-8") if note and note.exists() else None
+    if answer in _small.Style.__members__:
+        found = _search(name, [_small.Style[answer]])
+        assert isinstance(found, Reference), f"it ran on the CPU in another process, but not here: {found}"
+        return found
+    found = answer or _search(name, _small.Style)
+    if note and os.environ["ANYDEVICE_CONFORMANCE_DEVICE"] == "cpu":
+        files.write_atomically(note, (found if isinstance(found, str) else found.style.name).encode())
+    if isinstance(found, str):
+        pytest.skip(f"{name} does not run small on the CPU: {found}")
+    return found
 
 
 def _error(found: Tensor, expected: Tensor) -> float:
@@ -112,7 +147,7 @@ def _error(found: Tensor, expected: Tensor) -> float:
 
 @pytest.mark.parametrize("name", _model_types())
 def test_matches_the_cpu(name: str, device: torch.device) -> None:
-    model, batch, expected = _on_the_cpu(name)
+    _, model, batch, expected = _reference(name)
     found = _step(model, batch, device)
     if expected.drew_random_numbers:  # and the device's generator draws others
         assert found.gradients.isfinite().all()

@@ -18,12 +18,13 @@ DEVICE = os.environ["ANYDEVICE_CONFORMANCE_DEVICE"]
 _CHOSEN = {
     "test_batching_equivalence",
     "test_can_load_with_device_context_manager",
-    "test_can_load_with_global_device_set",
     "test_cpu_offload",
     "test_determinism",
     "test_disk_offload_safetensors",
     "test_eager_matches_batched_and_grouped_inference_0_fp16",
     "test_eager_matches_batched_and_grouped_inference_1_fp32",
+    "test_eager_matches_sdpa_inference_0_float16",
+    "test_eager_matches_sdpa_inference_2_float32",
     "test_eager_matches_sdpa_inference_00_fp16_pad_left_sdpa_kernels",
     "test_eager_matches_sdpa_inference_09_fp32_pad_left",
     "test_eager_matches_sdpa_inference_21_bf16_pad_right",
@@ -34,6 +35,7 @@ _CHOSEN = {
     "test_retain_grad_hidden_states_attentions",
     "test_save_load",
     "test_training",
+    "test_training_gradient_checkpointing_use_reentrant",
     "test_training_gradient_checkpointing_use_reentrant_false",
     "test_training_gradient_checkpointing_use_reentrant_true",
 }
