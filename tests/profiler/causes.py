@@ -1,4 +1,4 @@
-"""Each cause of slowness, planted and mended. test_profiler.py runs this file on simulated devices, redirected.
+"""Each cause of slowness, planted and mended. test_profiler.py runs this file on simulated devices.
 
 A planted cause must be the only finding, and be found at the line marked `# here`.
 """

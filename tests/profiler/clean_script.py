@@ -1,4 +1,4 @@
-"""Trainer, a loop with a loss scaler, generation and a compiled function, with nothing for the user to mend."""
+"""Trainer, a loop with a loss scaler, generation and a compiled function, with nothing to mend."""
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments

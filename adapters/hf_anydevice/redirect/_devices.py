@@ -39,10 +39,11 @@ class Devices:
             true = self._card(argument)
         elif self.is_cuda(argument):
             true = self._card(torch.device(argument).index)
-        elif isinstance(argument, torch.device) and argument.type == self.type and argument.index:
+        elif isinstance(argument, torch.device) and argument.type == self.type:
             # `Module.to(1)` has already turned its number into a true device.
-            if self.count and not self._sole_card:
-                self._check_number(argument.index)
+            index = argument.index
+            if index and self.count and not self._sole_card:
+                self._check_number(index)
         self.known[argument] = true
         return true
 
@@ -61,7 +62,7 @@ class Devices:
 
     @functools.cached_property
     def _sole_card(self) -> int | None:
-        """Where a plug-in's card 0 is not the one to use (OpenCL may list the CPU first), cuda:0 is this one."""
+        """What cuda:0 means where a plug-in's card 0 is not the one to use: OpenCL may list the CPU first."""
         return best_device().index or None
 
     @staticmethod
@@ -80,7 +81,7 @@ class Devices:
         return self.backend.module.current_device() if hasattr(self.backend.module, "current_device") else 0
 
     def like(self, argument: Any) -> Any:
-        """Translate without changing the form, for libraries that treat a name, a number and a device apart."""
+        """Translate but keep the form, for libraries that tell a name, a number and a device apart."""
         if isinstance(argument, Mapping):  # a device_map: its keys name modules
             translated = {key: self.like(value) for key, value in argument.items()}
             return argument if translated == argument else translated
@@ -102,7 +103,7 @@ class Devices:
             )
         if index is not None:
             self._check_number(index)
-        return torch.device(self.type, self._sole_card or index)
+        return torch.device(self.type, self._sole_card or index)  # type: ignore[arg-type]
 
     def _check_number(self, index: int) -> None:
         if index >= self.count and index != self._sole_card:
@@ -110,8 +111,8 @@ class Devices:
                 "one card, cuda:0" if self.count == 1 else f"{self.count} cards, up to cuda:{self.count - 1}"
             )
             raise RuntimeError(
-                f"Invalid device ordinal: the script asks for cuda:{index}, but this machine's {self.type} has "
-                f"{cards}. Choose a card that exists, and start no more processes than there are cards."
+                f"Invalid device ordinal: the script asks for cuda:{index}, but this machine's {self.type} "
+                f"has {cards}. Choose a card that exists, and start no more processes than there are cards."
             )
 
 
@@ -132,7 +133,7 @@ def rewrite_arguments(patch: Patcher, owner: object, name: str, **rewrites: Call
 
 
 def accepting_cuda(real: Any, devices: Devices) -> type:
-    """A stand-in for a class whose first argument is a device. It makes true instances, and recognises them."""
+    """A stand-in for a class whose first argument is a device. It makes and recognises true instances."""
 
     class Delegating(type(real)):  # type: ignore[misc]
         def __instancecheck__(cls, instance: object) -> bool:

@@ -79,7 +79,7 @@ def _replace_nccl(devices: Devices, patch: Patcher) -> None:
 
 
 def _run_data_parallel_on_one_card(devices: Devices, patch: Patcher) -> None:
-    """Its scatter and gather are compiled for CUDA alone. One card computes the same, from the whole batch."""
+    """Its scatter and gather are compiled for CUDA alone, so one card takes the whole batch."""
 
     def first_of(cards: Any) -> torch.device:
         numbers = [devices.card(card) for card in cards or range(devices.count)]

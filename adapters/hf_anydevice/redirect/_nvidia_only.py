@@ -35,9 +35,19 @@ _SIGNS_OF_CUDA = re.compile(
     r"lib(cuda|cudart|nvidia)|CUDA_HOME|nvcc|active drivers|NVIDIA driver", re.IGNORECASE
 )
 
+_REACHED_CUDA = re.compile(r"from the 'CUDA' backend|not linked with support for cuda")
+
 
 class NeedsNvidia(RuntimeError, AssertionError):
     """Both, because code that probes for CUDA expects one or the other from a torch without it."""
+
+
+def why_not_redirected(backend: Backend) -> str:
+    return (
+        f"this call went to CUDA itself, by a way that hf-anydevice cannot redirect to {backend.name}: "
+        "compiled code such as TorchScript or an extension, or an API that only NVIDIA has. "
+        "Take the device from a tensor (`x.device`) in this call."
+    )
 
 
 def install(backend: Backend | None, patch: Patcher) -> None:
@@ -71,8 +81,8 @@ class _LastResort:
         has_own_builds = self._backend.poses_as_cuda
         if is_import and (package in self._served or (name in _KERNEL_PACKAGES and not has_own_builds)):
             raise ModuleNotFoundError(
-                f"No module named {name!r}. Its kernels are written for NVIDIA GPUs, so hf-anydevice cannot run "
-                f"them on {self._backend.name}. {_ADVICE}",
+                f"No module named {name!r}. Its kernels are written for NVIDIA GPUs, so hf-anydevice "
+                f"cannot run them on {self._backend.name}. {_ADVICE}",
                 name=name,
             )
         return None
@@ -128,6 +138,9 @@ def _explain_last_error(backend: Backend | None) -> None:
             warn(
                 "torch finds no device here to run CUDA code on. `hf-anydevice doctor` says what is missing."
             )
+        return
+    if not backend.poses_as_cuda and _REACHED_CUDA.search(str(error)):
+        warn(why_not_redirected(backend))
         return
     packages = {
         str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -71,7 +71,7 @@ def _forward_tf32(devices: Devices, patch: Patcher) -> None:
 
 
 def _keep_math_attention(patch: Patcher) -> None:
-    """A script that insists on NVIDIA's flash kernel gets the best there is, and not "no available kernel"."""
+    """A script that insists on NVIDIA's flash kernel gets the best there is, and no error."""
     attention = importlib.import_module("torch.nn.attention")
     cuda = torch.backends.cuda
     stock_choice, stock_switches, stock_switch = attention.sdpa_kernel, cuda.sdp_kernel, cuda.enable_math_sdp

@@ -17,7 +17,7 @@ from ..patching import Original, Patcher
 from . import _memory, _streams
 from ._callers import add_library, show
 from ._devices import Devices, rewrite_arguments
-from ._nvidia_only import NeedsNvidia
+from ._nvidia_only import NeedsNvidia, why_not_redirected
 
 # Scripts parse it, and compare it with the release that brought bfloat16 or flash attention.
 _CUDA_RELEASE = "12.4"
@@ -31,7 +31,7 @@ _WITHOUT_EQUAL = {
 
 def install(devices: Devices, patch: Patcher) -> None:
     backend = devices.backend
-    # Also loads a plug-in that is installed but not yet imported: it must set itself up on the true torch.cuda.
+    # This loads a plug-in that is installed but not yet imported. It must meet the true torch.cuda.
     if not hasattr(torch, devices.type):
         backend.card_count()
     add_library(getattr(backend.module, "__module__", backend.module.__name__).partition(".")[0])
@@ -42,7 +42,7 @@ def install(devices: Devices, patch: Patcher) -> None:
     for part in (_Cards(devices), _Random(devices), _memory.Memory(devices)):
         stand_ins.update((name, getattr(part, name)) for name in dir(part) if not name.startswith("_"))
     stand_ins.update(_streams.stand_ins(devices))
-    # An action and no question, which timing loops repeat: every caller gets it, without the cost of asking who.
+    # Timing loops repeat it, and it is no question: every caller gets it, without the cost of asking who.
     patch.set(torch.cuda, "synchronize", _synchronizer(devices))
     show(torch.cuda, stand_ins, patch)
     for module in (torch.cuda.memory, torch.cuda.random, torch.cuda.streams, torch.cuda.graphs):
@@ -55,11 +55,7 @@ def install(devices: Devices, patch: Patcher) -> None:
 
     @patch.around(torch.cuda, "_lazy_init")
     def explain(original: Original) -> NoReturn:
-        raise NeedsNvidia(
-            f"This call went to CUDA itself, by a way that hf-anydevice cannot redirect to {devices.type}: "
-            "compiled code such as TorchScript or an extension, or an API that only NVIDIA has. Take the device "
-            "from a tensor (`x.device`) in this call."
-        )
+        raise NeedsNvidia(why_not_redirected(backend))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,8 +180,8 @@ class _Random:
             self._backend.set_rng_state(new_state, card)
             return
         warn_once(
-            f"this random state was saved on another kind of device, so {self._devices.type} is seeded from it. "
-            "The run is repeatable, but draws other numbers than it would have there."
+            f"this random state was saved on another kind of device, so {self._devices.type} is seeded "
+            "from it. The run is repeatable, but draws other numbers than it would have there."
         )
         digest = hashlib.sha256(bytes(new_state.tolist())).digest()
         with _Cards(self._devices).device(card):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import Store, _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..patching import Patcher
@@ -36,9 +36,9 @@ def register(device_type: str, patch: Patcher) -> str:
 
 
 class _StagedGroup(dist.ProcessGroup):
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
-        self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._name = ""
 
     def getBackendName(self) -> str:
@@ -51,7 +51,7 @@ class _StagedGroup(dist.ProcessGroup):
     def setGroupName(self, name: str) -> None:
         self._name = name
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         return self.gloo.barrier()
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.jit._builtins import _find_builtin, _get_builtin_table
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils import _device as default_device
 
 from ..patching import Original, Patcher

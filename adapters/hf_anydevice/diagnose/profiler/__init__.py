@@ -1,4 +1,4 @@
-"""Says why a script is slow on its device. `hf-anydevice run --profile` asks for it; nothing is public API."""
+"""Says why a script is slow on its device. `run --profile` asks for it; nothing here is public API."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ MANY_CALLS = 200
 FULL_MEMORY = 0.9
 DATA_SHARE = 0.3
 
-# Within a rank, the time spent in the calls decides. What cannot be timed from the host has a rank of its own.
+# Within a rank, the time spent in the calls decides. What the host cannot time has a rank of its own.
 _RANKS = {"memory": 0, "model-on-cpu": 1, "quadratic-attention": 3, "changing-shapes": 4, "small-work": 5}
 _TIMED_RANK = 2
 
@@ -110,7 +110,10 @@ def _copies(tallies: Tallies) -> Iterator[Finding]:
     ):
         for place, tally in tallies.about(topic):
             if _repeats(place, tally, bursts_only=topic == "tiny upload"):
-                summary = f"{what} the device {_times(tally.count)}{_inside(place.site)}, {_size(tally.total)} in all."
+                summary = (
+                    f"{what} the device {_times(tally.count)}{_inside(place.site)}, "
+                    f"{_size(tally.total)} in all."
+                )
                 yield _finding("copies", place.site, tally.count, tally.seconds, summary, remedy)
 
 
@@ -125,8 +128,9 @@ def _shapes(tallies: Tallies) -> Iterator[Finding]:
     for place, tally in tallies.about("shape"):
         if (count := len(tally.shapes)) >= MANY_SHAPES:
             summary = (
-                f"The input had {'at least ' * (count == MAX_SHAPES)}{count:,} shapes in {tally.count:,} steps, "
-                f"from {min(tally.shapes)} to {max(tally.shapes)}. The device prepares kernels for each."
+                f"The input had {'at least ' * (count == MAX_SHAPES)}{count:,} shapes "
+                f"in {tally.count:,} steps, from {min(tally.shapes)} to {max(tally.shapes)}. "
+                "The device prepares kernels for each."
             )
             remedy = "Pad to a few lengths (`pad_to_multiple_of=64`), and keep the batch size fixed."
             yield _finding("changing-shapes", place.site, count, None, summary, remedy)
@@ -180,7 +184,7 @@ def _data(tallies: Tallies) -> Iterator[Finding]:
         if tally.count >= 3 and tally.seconds >= 0.2 and share >= DATA_SHARE:
             summary = f"The loop waited for {tally.count:,} batches, {share:.0%} of its time."
             remedy = (
-                "Give the DataLoader workers (`num_workers=4, persistent_workers=True`), or prepare the data ahead."
+                "Give the DataLoader workers (`num_workers=4`), or prepare the data ahead."
                 if place.what == "0"
                 else f"Raise `num_workers` above {place.what}, or prepare the data ahead."
             )
