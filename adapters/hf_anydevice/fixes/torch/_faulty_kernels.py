@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from . import _fallback
 
 _aten = torch.ops.aten
+_HALVES = {torch.float16, torch.bfloat16}
 # The kernel that torch gives every device: it makes the output, and calls the operator's `out=` form.
 _CALLS_OUT_FORM = torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional
 
@@ -37,6 +38,16 @@ def _arithmetic(name: str, left: Any, right: Any, **options: Any) -> Tensor:
             for part in (left, right)
         )
     return getattr(_aten, name).Tensor._op_dk(_CALLS_OUT_FORM, left, right, **options)
+
+
+def _to_copy(tensor: Tensor, **options: Any) -> Tensor:
+    """A non-blocking copy to the host needs pinned memory, and casts on the device garble half precision."""
+    options["non_blocking"] = False
+    dtype = options.get("dtype") or tensor.dtype
+    if dtype != tensor.dtype and _HALVES & {dtype, tensor.dtype}:
+        options["device"] = options.get("device") or tensor.device
+        tensor = tensor.cpu().to(dtype)
+    return _aten._to_copy.default._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, tensor, **options)
 
 
 def _nll_loss(name: str, *arguments: Any) -> Any:
@@ -68,6 +79,7 @@ def _on_cpu(name: str, *arguments: Any) -> Any:
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
+    "_to_copy": _to_copy,
     "cat": _cat,
     **{f"{name}.Tensor": functools.partial(_arithmetic, name) for name in ("add", "sub", "mul", "div")},
     **{name: functools.partial(_nll_loss, name) for name in ("nll_loss_forward", "nll_loss_backward")},

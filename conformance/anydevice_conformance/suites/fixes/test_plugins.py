@@ -141,6 +141,16 @@ def test_a_linear_layer_can_be_checkpointed(device: torch.device) -> None:
     assert layer.weight.grad.tolist() == [[1, 2]]
 
 
+@pytest.mark.fix("plugin-faulty-kernels")
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+def test_copies_keep_their_values(device: torch.device, half: torch.dtype) -> None:
+    values = torch.tensor([0.5, -3.0]).to(device).to(half).float()
+    assert values.device == device
+    on_host = values.to("cpu", non_blocking=True)
+    getattr(torch, device.type).synchronize()
+    assert on_host.tolist() == [0.5, -3.0]
+
+
 @pytest.mark.fix("plugin-tied-weights")
 def test_moving_a_model_keeps_its_ties_and_its_optimizer(device: torch.device) -> None:
     first, second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
