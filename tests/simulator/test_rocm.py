@@ -1,4 +1,6 @@
 import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,6 +51,12 @@ def test_a_card_without_code_fails_at_its_first_kernel(runs):
 def test_contradicting_visible_devices():
     with pytest.raises(RuntimeError, match="HIP_VISIBLE_DEVICES contains more devices than ROCR"):
         torch.cuda.device_count()
+
+
+def test_a_card_has_every_property_that_torch_declares():
+    stubs = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text()
+    declared = stubs.partition("class _CudaDeviceProperties:")[2].partition("\n\n")[0]
+    assert set(re.findall(r"(\w+):", declared)) == set(vars(torch.cuda.get_device_properties(0)))
 
 
 def test_float64_is_real():

@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import types
+import uuid
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,19 @@ _FUSED_BY_FLAG = ["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx115
 _IN_THE_WHEEL = sorted(
     {"gfx900", "gfx906", "gfx908", "gfx1030", *_FUSED, *_FUSED_BY_FLAG} - {"gfx1152", "gfx1153"}
 )
+# Libraries read these to choose between code paths. They are a large Radeon's, whatever the arch.
+_PLAUSIBLE_PROPERTIES = {
+    "is_integrated": 0,
+    "is_multi_gpu_board": 0,
+    "multi_processor_count": 48,
+    "max_threads_per_multi_processor": 2048,
+    "L2_cache_size": 6 * 2**20,
+    "clock_rate": 2_300_000,
+    "memory_clock_rate": 1_249_000,
+    "memory_bus_width": 384,
+    "shared_memory_per_block": 2**16,
+    "shared_memory_per_multiprocessor": 2**16,
+}
 _FLAG = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 
 
@@ -145,17 +159,20 @@ def _supply_bindings(settings: Settings, cards: int) -> None:
 
 def _supply_properties(settings: Settings, arch: str) -> None:
     number = arch.partition(":")[0].removeprefix("gfx")
-    properties = types.SimpleNamespace(
-        name=f"AMD gfx{number} (simulated)",
-        gcnArchName=arch,
-        major=int(number[:-2]),
-        minor=int(number[-2], 16),
-        total_memory=settings.memory,
-        multi_processor_count=48,
-        warp_size=64 if number.startswith("9") else 32,
-        is_integrated=0,
-    )
-    assign(torch.cuda, _get_device_properties=lambda index: properties)
+
+    def properties(index: int) -> types.SimpleNamespace:
+        return types.SimpleNamespace(
+            name=f"AMD gfx{number} (simulated)",
+            gcnArchName=arch,
+            major=int(number[:-2]),
+            minor=int(number[-2], 16),
+            total_memory=settings.memory,
+            warp_size=64 if number.startswith("9") else 32,
+            uuid=str(uuid.UUID(int=index)),
+            **_PLAUSIBLE_PROPERTIES,
+        )
+
+    assign(torch.cuda, _get_device_properties=properties)
 
 
 def _supply_data_parallel() -> None:
