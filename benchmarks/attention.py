@@ -26,7 +26,7 @@ from hf_anydevice.attention import flash_attn_func, flash_attn_varlen_func, forc
 
 TOKENS, HEADS, HEAD_DIM = 4096, 8, 64
 WINDOW, SAMPLE = 512, 256
-FEWEST_ROUNDS = 5
+FEWEST_ROUNDS = 3
 
 Step = Callable[[], object]
 Pattern = Literal["causal", "window", "packed"]
@@ -95,6 +95,9 @@ class Meter:
             turns.reverse()
         return samples
 
+    def time_of(self, step: Step) -> float:
+        return min(self._time(step) for _ in range(2))
+
     def peak_bytes(self, step: Step) -> int | None:
         """The most that the step holds at once, beyond its inputs."""
         if self.device.type == "cpu":
@@ -115,11 +118,13 @@ class Meter:
         return None
 
     def _time(self, step: Step) -> float:
-        start = time.perf_counter()
+        # On the CPU, the process's own time leaves out whatever else the machine is doing.
+        clock = time.process_time if self.device.type == "cpu" else time.perf_counter
+        start = clock()
         step()
         if self.device.type != "cpu":
             torch.ones(1, device=self.device).cpu()  # waits for the queue, on any backend
-        return time.perf_counter() - start
+        return clock() - start
 
 
 def time_ratio(
@@ -139,18 +144,17 @@ def memory_ratio(case: str, measure: str, over: int | None, under: int | None, g
 def causal(meter: Meter) -> Iterator[Figure]:
     tiled = ours("causal", TOKENS, meter.device, tiled=True)
     math, default = sdpa("causal", TOKENS, meter.device, math=True), sdpa("causal", TOKENS, meter.device)
-    math_times, tiled_times, default_times = meter.times(math, tiled, default)
-    yield time_ratio("tiled, causal", "speed against math SDPA", math_times, tiled_times, 3.5)
+    yield time_ratio("tiled, causal", "speed against math SDPA", *meter.times(math, tiled), 3.5)
     yield memory_ratio(
         "tiled, causal", "memory against math SDPA", *map(meter.peak_bytes, (tiled, math)), 0.1
     )
-    yield time_ratio("tiled, causal", "speed against default SDPA", default_times, tiled_times, 0.87)
+    yield time_ratio("tiled, causal", "speed against default SDPA", *meter.times(default, tiled), 0.87)
 
 
 def automatic(meter: Meter) -> Iterator[Figure]:
     for tokens in (TOKENS, 128):
         rivals = [sdpa("causal", tokens, meter.device, math) for math in (False, True)]
-        fastest = min(rivals, key=lambda step: min(Meter(meter.device, 0).times(step)[0]))
+        fastest = min(rivals, key=meter.time_of)
         times = meter.times(fastest, ours("causal", tokens, meter.device))
         yield time_ratio(f"automatic, causal, {tokens}", "speed against the fastest SDPA", *times, 0.97)
 

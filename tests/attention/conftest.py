@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hf_anydevice
-from hf_anydevice.attention._tiled import plan
+from hf_anydevice.attention._tiled import plan, slab
 
 sys.path.insert(0, str(Path(__file__).parent))
 
@@ -23,6 +23,7 @@ def set_tile_bytes(monkeypatch):
 
     def choose(size):
         monkeypatch.setattr(plan, "_CPU_TILE_BYTES", size)
+        monkeypatch.setattr(slab, "_FEWEST_KEYS_BY_COLUMNS", 40)
         monkeypatch.setattr(plan, "_CPU_ROWS", 16)
         monkeypatch.setattr(plan, "_DEVICE_ROWS", 16)
         monkeypatch.setattr(plan, "_CPU_NARROWEST_BAND_ROWS", 4)

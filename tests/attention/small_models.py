@@ -1,6 +1,7 @@
 """Any language model of transformers, shrunk until it builds in a moment."""
 
 import contextlib
+import copy
 import inspect
 
 import torch
@@ -80,6 +81,14 @@ def build(kind, model_type, implementation=None, depth=4):
         except Exception as error:
             failure = failure or error
     raise failure
+
+
+def rebuild(model, implementation):
+    config = copy.deepcopy(model.config)
+    config._attn_implementation_autoset = False  # or older releases would not check the new one
+    other = type(model)._from_config(config, attn_implementation=implementation)
+    other.load_state_dict(model.state_dict())
+    return other.float().eval()
 
 
 def _shrink(default, depth, kind):

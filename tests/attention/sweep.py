@@ -6,7 +6,6 @@ Prints a line of JSON for each type, and the counts last.
 """
 
 import collections
-import contextlib
 import inspect
 import json
 import sys
@@ -16,7 +15,7 @@ from unittest import mock
 
 import torch
 import transformers
-from small_models import KINDS, VOCABULARY, build
+from small_models import KINDS, VOCABULARY, build, rebuild
 
 import hf_anydevice
 from hf_anydevice.attention import _sdpa
@@ -26,83 +25,82 @@ TOLERANCE = 1e-3
 REFUSAL = "cannot keep them apart"
 
 
-def ways_to_pack(device):
-    """Each way to mark samples, and whether a sample alone is given its position ids."""
-    positions = torch.cat([torch.arange(length) for length in LENGTHS])[None].to(device)
-    bounds = torch.tensor([0, *accumulate(LENGTHS)], dtype=torch.int32).to(device)
-    lengths = {"max_length_q": max(LENGTHS), "max_length_k": max(LENGTHS)}
-    yield {"position_ids": positions}, True
-    yield {"position_ids": positions, "attention_mask": torch.ones_like(positions)}, True
-    yield {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, **lengths}, False
+def ways_to_pack(lengths, device):
+    positions = torch.cat([torch.arange(length) for length in lengths])[None].to(device)
+    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device)
+    longest = {"max_length_q": max(lengths), "max_length_k": max(lengths)}
+    return {
+        "positions": {"position_ids": positions},
+        "a mask of ones": {"position_ids": positions, "attention_mask": torch.ones_like(positions)},
+        "bounds": {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, **longest},
+    }
 
 
-def alone(model, samples, with_positions):
-    logits = []
-    for ids in samples:
-        takes_positions = with_positions and "position_ids" in inspect.signature(model.forward).parameters
-        positions = (
-            {"position_ids": torch.arange(ids.shape[1])[None].to(ids.device)} if takes_positions else {}
-        )
-        logits.append(model(input_ids=ids, **positions).logits)
-    return torch.cat(logits, 1)
+def logits(model, ids, **options):
+    return model(input_ids=ids.to(model.device), **options).logits.cpu()
+
+
+def alone(model, samples, way):
+    """Each sample with its own part of the position ids and the mask."""
+    named = {"position_ids", "attention_mask"}.intersection(inspect.signature(model.forward).parameters)
+    marks = [ways_to_pack(ids.shape[1:], model.device)[way] for ids in samples]
+    options = [{name: each[name] for name in named.intersection(each)} for each in marks]
+    return torch.cat([logits(model, ids, **each) for ids, each in zip(samples, options, strict=True)], 1)
+
+
+def padded(model, samples):
+    mask = torch.arange(LENGTHS[0]) < torch.tensor(LENGTHS[:2])[:, None]
+    return logits(model, torch.cat(samples[::2]), attention_mask=mask.long().to(model.device))[mask]
 
 
 def differs(got, want):
     return got.shape != want.shape or not (got - want).norm() <= TOLERANCE * want.norm()
 
 
-def every_input_is_long():
-    return mock.patch.object(_sdpa, "_LONG", 2)
+def as_if_long(is_long):
+    """Takes the paths for long inputs, at these lengths."""
+    return mock.patch.object(_sdpa, "_LONG", 2 if is_long else _sdpa._LONG)
 
 
 def judge(model, samples, expected):
-    ways = list(ways_to_pack(model.device))
-    for index, (marks, with_positions) in enumerate([*ways, ways[0]]):
+    for way, marks in ways_to_pack(LENGTHS, model.device).items():
         try:
-            with every_input_is_long() if index == len(ways) else contextlib.nullcontext():
-                packed = model(input_ids=torch.cat(samples, 1).to(model.device), **marks).logits.cpu()
+            with as_if_long(way == "positions"):
+                packed = logits(model, torch.cat(samples, 1), **marks)
+            # A few implementations differ from eager without any packing.
+            if differs(packed, expected[way]) and differs(packed, alone(model, samples, way)):
+                return f"leaks with {way}"
         except Exception as error:
             return "refused" if REFUSAL in str(error) else f"raises {error!r:.200}"
-        if differs(packed, expected[with_positions]):
-            return f"leaks with {', '.join(marks)}" + " when long" * (index == len(ways))
     return "right"
 
 
-def padded(model, samples):
-    ids = torch.cat((samples[0], samples[2])).to(model.device)
-    mask = torch.arange(LENGTHS[0]) < torch.tensor(LENGTHS[:2])[:, None]
-    return model(input_ids=ids, attention_mask=mask.long().to(model.device)).logits.cpu()[mask]
-
-
 def sweep(kind, model_type, device):
-    """The oracle is eager attention on the CPU, where no fix acts."""
+    """The verdict for each implementation, and notes on a padded batch. No fix acts on the CPU."""
     torch.manual_seed(1)
     samples = [torch.randint(5, VOCABULARY - 8, (1, length)) for length in LENGTHS]
     try:
         eager = build(kind, model_type, "eager")
-        expected = {choice: alone(eager, samples, choice) for choice in (True, False)}
-        if expected[True].shape[1] != sum(LENGTHS) or differs(alone(eager, samples, True), expected[True]):
-            return {"skipped": "its logits are not one a token, or do not repeat"}
+        expected = {way: alone(eager, samples, way) for way in ways_to_pack(LENGTHS, "cpu")}
         expected_padded = padded(eager, samples)
+        if expected["bounds"].shape[1] != sum(LENGTHS) or differs(padded(eager, samples), expected_padded):
+            return {"skipped": "its logits are not one a token, or do not repeat"}, {}
     except Exception as error:
-        return {"skipped": f"{error!r:.200}"}
-    verdicts = {}
+        return {"skipped": f"{error!r:.200}"}, {}
+    verdicts, notes = {}, {}
     for implementation in ("sdpa", "flash_attention_2", "anydevice"):
         try:
-            model = build(kind, model_type, implementation)
+            model = rebuild(eager, implementation).to(device)
         except (ValueError, ImportError, KeyError, OSError):
             continue  # the model does not offer it
-        model.load_state_dict(eager.state_dict())
+        verdicts[implementation] = judge(model, samples, expected)
         try:
-            with every_input_is_long():
-                is_like_eager = not differs(padded(model.to(device), samples), expected_padded)
+            with as_if_long(True):
+                if differs(padded(model, samples), expected_padded):
+                    notes[implementation] = "differs from eager"
         except Exception as error:
-            verdicts[implementation] = f"raises unpacked: {error!r:.200}"
-        else:
-            verdicts[implementation] = (
-                judge(model, samples, expected) if is_like_eager else "differs unpacked"
-            )
-    return {"eager": judge(eager.to(device), samples, expected), **verdicts}
+            notes[implementation] = f"raises {error!r:.200}"
+    return {"eager": judge(eager.to(device), samples, expected), **verdicts}, notes
 
 
 def main():
@@ -114,8 +112,11 @@ def main():
     for kind, types in KINDS.items():
         for model_type in types:
             if model_type in sys.argv[1:] or len(sys.argv) == 1:
-                verdicts = sweep(kind, model_type, hf_anydevice.device())
-                print(json.dumps({"kind": kind, "type": model_type, "verdicts": verdicts}), flush=True)
+                verdicts, notes = sweep(kind, model_type, hf_anydevice.device())
+                print(
+                    json.dumps({"kind": kind, "type": model_type, "verdicts": verdicts, "padded": notes}),
+                    flush=True,
+                )
                 for name, verdict in verdicts.items():
                     counts[
                         f"{kind} {name}" if name == "skipped" else f"{kind} {name} {verdict.split()[0]}"

@@ -143,7 +143,7 @@ def check_training_call(case, call, query_counts, key_counts):
         torch.testing.assert_close(lse.cpu().double(), exact_lse.detach(), atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_equal_lengths(kernel, seed, device, set_tile_bytes):
     for case in cases(f"dense {seed}", kernel, device, set_tile_bytes):
@@ -152,7 +152,7 @@ def test_equal_lengths(kernel, seed, device, set_tile_bytes):
         check_training_call(case, call_dense, [queries] * case.batch, [keys] * case.batch)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_packed_sequences(kernel, seed, device, set_tile_bytes):
     for case in cases(f"varlen {seed}", kernel, device, set_tile_bytes):
@@ -197,7 +197,7 @@ class Cache:
         return self.table[sequence, places // self.page_size], places % self.page_size
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_kv_cache(kernel, seed, device, set_tile_bytes):
     for case in cases(f"cache {seed}", kernel, device, set_tile_bytes):

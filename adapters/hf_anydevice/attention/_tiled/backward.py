@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _dropout
 from .._autocast import without_autocast
-from .slab import Inputs, Slab, Workspace
+from .slab import Inputs, Slab, Workspace, add_product, divisor
 
 
 def allocate_gradients(inputs: Inputs, shift: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -21,16 +21,30 @@ def backward(
     """The gradients of q, k, v and the sinks."""
     grad_q, grad_k, grad_v, grad_sinks = allocate_gradients(inputs, shift)
     expected = torch.empty_like(shift)
+    workspace = Workspace(inputs)
+    # The output has been rounded to half precision, so where a tile holds whole rows it is better not used.
+    in_tiles = out.dtype != workspace.dtype and all(len(runs) == 1 for _, runs in workspace.plan.blocks)
     with without_autocast(inputs.q.device):
-        for slab in Workspace(inputs).slabs():
+        for slab in workspace.slabs():
             # Dividing this by the total spares dividing every tile of weights.
-            upstream = slab.load("upstream", grad_out).div_(slab.fold(total).clamp_min(1))
+            shares = divisor(slab.fold(total)).reciprocal_()
+            upstream = slab.load_times("upstream", grad_out, shares)
             # The mean, under the softmax, of the gradient of a row's weights.
-            slab_expected = slab.load("out", out).mul_(upstream).sum(2, keepdim=True)
+            if in_tiles:
+                means = shares.new_zeros(shares.shape)
+            else:
+                means = slab.load_times("out", out, upstream).sum(2, keepdim=True)
             if inputs.dropout_p:
                 upstream.mul_(_dropout.gain(inputs.dropout_p))
-            parts = _slab_gradients(slab, upstream, slab.load("shift", shift), slab_expected)
-            for whole, part in zip((grad_q, grad_k, grad_v, expected), (*parts, slab_expected), strict=True):
+            parts = [
+                slab.zeros("grad_q", grad_q),
+                slab.key_zeros("grad_k", grad_k),
+                slab.key_zeros("grad_v", grad_v),
+            ]
+            _add_gradients(
+                slab, parts, upstream, slab.load("shift", shift), means, shares if in_tiles else None
+            )
+            for whole, part in zip((grad_q, grad_k, grad_v, expected), (*parts, means), strict=True):
                 slab.store(whole, part)
         if inputs.sinks is not None:
             sink_weights = (inputs.sinks.to(shift.dtype).view(-1, 1) - shift).exp_()
@@ -38,12 +52,11 @@ def backward(
     return grad_q, grad_k, grad_v, grad_sinks
 
 
-def _slab_gradients(
-    slab: Slab, upstream: Tensor, shift: Tensor, expected: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    grad_q = slab.zeros("grad_q", *slab.q.shape[1:])
-    grad_k = slab.zeros("grad_k", *slab.k.shape[1:])
-    grad_v = slab.zeros("grad_v", *slab.v.shape[1:])
+def _add_gradients(
+    slab: Slab, parts: list[Tensor], upstream: Tensor, shift: Tensor, expected: Tensor, shares: Tensor | None
+) -> None:
+    """Given `shares`, this also fills `expected` in from the tiles."""
+    grad_q, grad_k, grad_v = parts
     for queries, key_runs in slab.workspace.plan.blocks:
         rows = slab.rows(queries)
         q_block, upstream_block, grad_q_block = slab.q[:, rows], upstream[:, rows], grad_q[:, rows]
@@ -57,22 +70,16 @@ def _slab_gradients(
             kept = slab.kept(queries, keys)
             if kept is not None:
                 grad_scores.mul_(kept)
-            grad_scores.sub_(expected_block).mul_(weights)
+            if shares is None:
+                grad_scores.sub_(expected_block).mul_(weights)
+            else:
+                expected_block.copy_(grad_scores.mul_(weights).sum(2, keepdim=True).mul_(shares[:, rows]))
+                grad_scores.addcmul_(weights, expected_block, value=-1)
             if kept is not None:
                 weights.mul_(kept)
             if tile.tanh is not None:
                 grad_scores.addcmul_(grad_scores, tile.tanh.mul_(tile.tanh), value=-1)
-            _add_product(grad_v[:, keys], weights.mT, upstream_block)
-            _add_product(grad_k[:, keys], grad_scores.mT, q_block)
-            _add_product(grad_q_block, grad_scores, k_run)
-    if slab.inputs.softcap:
-        grad_k.mul_(slab.inputs.softcap)  # the slab's queries were divided by it
-    return grad_q.mul_(slab.inputs.scale), grad_k, grad_v
-
-
-def _add_product(target: Tensor, left: Tensor, right: Tensor) -> None:
-    if target.is_cpu:
-        target.baddbmm_(left, right)
-    else:
-        # Not every backend's matmul can write to a strided view.
-        target.add_(torch.bmm(left, right))
+            add_product(grad_v[:, keys], weights.mT, upstream_block)
+            # The slab's queries were divided by the softcap.
+            add_product(grad_k[:, keys], grad_scores.mT, q_block, slab.inputs.softcap or 1.0)
+            add_product(grad_q_block, grad_scores, k_run, slab.inputs.scale)

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import _dropout
 from .._autocast import without_autocast
 from .plan import Block
-from .slab import Inputs, Slab, Workspace, accumulation_dtype
+from .slab import Inputs, Slab, Workspace, accumulation_dtype, add_product, divisor
 
 
 def allocate_outputs(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -28,7 +28,7 @@ def forward(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
     out, shift, total = allocate_outputs(inputs)
     with without_autocast(inputs.q.device):
         for slab in Workspace(inputs).slabs():
-            for whole, part in zip((out, shift, total), _attend_slab(slab), strict=True):
+            for whole, part in zip((out, shift, total), _attend_slab(slab, out, shift, total), strict=True):
                 slab.store(whole, part)
     return out, shift, total
 
@@ -45,49 +45,46 @@ def signed_weights(inputs: Inputs, shift: Tensor, total: Tensor) -> Tensor:
     workspace = Workspace(inputs)
     with without_autocast(q.device):
         for slab in workspace.slabs():
-            slab_shift, divisor = slab.fold(shift), slab.fold(total).clamp_min(1)
+            slab_shift, totals = slab.fold(shift), divisor(slab.fold(total))
             for queries, key_runs in workspace.plan.blocks:
                 rows = slab.rows(queries)
                 for keys in key_runs:
                     tile = slab.tile(slab.q[:, rows], slab.k[:, keys], queries, keys)
-                    weights = slab.weights(tile, slab_shift[:, rows]).div_(divisor[:, rows])
+                    weights = slab.weights(tile, slab_shift[:, rows]).div_(totals[:, rows])
                     if (kept := slab.kept(queries, keys)) is not None:
                         weights.mul_(2 * kept - 1)
                     slab.part(signed)[:, :, queries, :, keys].copy_(slab.unfold(weights))
     return signed.transpose(1, 2)
 
 
-def _attend_slab(slab: Slab) -> tuple[Tensor, Tensor, Tensor]:
-    row_count = slab.q.shape[1]
-    out = slab.zeros("out", row_count, slab.v.shape[2])
-    shift = slab.zeros("shift", row_count, 1).fill_(torch.finfo(out.dtype).min)
-    total = slab.zeros("total", row_count, 1)
+def _attend_slab(slab: Slab, out: Tensor, shift: Tensor, total: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    out, total = slab.zeros("out", out), slab.zeros("total", total)
+    shift = slab.zeros("shift", shift).fill_(slab.lowest_shift)
     for block in slab.workspace.plan.blocks:
         rows = slab.rows(block.queries)
-        out[:, rows], shift[:, rows], total[:, rows] = _attend_block(slab, block)
+        shift[:, rows], total[:, rows] = _attend_block(slab, block, out[:, rows])
 
     if slab.sinks is not None:
         sinks = slab.sinks.to(out.dtype)
         raised = torch.maximum(slab.unfold(shift), sinks)
-        decay = (slab.unfold(shift) - raised).exp_().view_as(shift)
+        decay = (slab.unfold(shift) - raised).exp_().reshape(shift.shape)
         out.mul_(decay)
-        total.mul_(decay).add_((sinks - raised).exp_().view_as(total))
-        shift.copy_(raised.view_as(shift))
-    # The largest score adds 1 to the total, so only a row that sees nothing is clamped.
-    out.mul_(_dropout.gain(slab.inputs.dropout_p) / total.clamp_min(1))
+        total.mul_(decay).add_((sinks - raised).exp_().reshape(total.shape))
+        slab.unfold(shift).copy_(raised)
+    out.mul_(_dropout.gain(slab.inputs.dropout_p) / divisor(total))
     return out, shift, total
 
 
-def _attend_block(slab: Slab, block: Block) -> tuple[Tensor, Tensor, Tensor]:
+def _attend_block(slab: Slab, block: Block, out: Tensor) -> tuple[Tensor, Tensor]:
+    """Adds the block's values up in `out`, and gives its rows' shifts and totals."""
     queries, (keys, *later_runs) = block
     q_block = slab.q[:, slab.rows(queries)]
 
     tile = slab.tile(q_block, slab.k[:, keys], queries, keys)
-    # A finite shift keeps a hidden row at exp(-inf) = 0, where its own maximum would give NaN.
-    shift = tile.scores.amax(2, keepdim=True).clamp_min_(torch.finfo(q_block.dtype).min)
+    shift = tile.scores.amax(2, keepdim=True).clamp_min_(slab.lowest_shift)
     weights = slab.weights(tile, shift)
     total = weights.sum(2, keepdim=True)
-    out = torch.bmm(_drop(slab, weights, queries, keys), slab.v[:, keys])
+    add_product(out, _drop(slab, weights, queries, keys), slab.v[:, keys])
 
     for keys in later_runs:
         tile = slab.tile(q_block, slab.k[:, keys], queries, keys)
@@ -95,8 +92,8 @@ def _attend_block(slab: Slab, block: Block) -> tuple[Tensor, Tensor, Tensor]:
         decay, shift = shift.sub_(raised).exp_(), raised
         weights = slab.weights(tile, shift)
         total = weights.sum(2, keepdim=True).addcmul_(total, decay)
-        out.mul_(decay).baddbmm_(_drop(slab, weights, queries, keys), slab.v[:, keys])
-    return out, shift, total
+        add_product(out.mul_(decay), _drop(slab, weights, queries, keys), slab.v[:, keys])
+    return shift, total
 
 
 def _drop(slab: Slab, weights: Tensor, queries: slice, keys: slice) -> Tensor:

@@ -61,7 +61,8 @@ def make_plan(q: Tensor, k: Tensor, band: Band, mask: Tensor | None, dtype: torc
             blocks.append(Block(queries, _even_runs(start, stop, limits.keys)))
     sequence_runs = _runs(0, batch, max(1, limits.heads // key_heads))
     head_runs = _runs(0, key_heads, limits.heads)
-    return Plan(limits, [(sequences, heads) for sequences in sequence_runs for heads in head_runs], blocks)
+    slabs = [(sequences, heads) for sequences in sequence_runs for heads in head_runs]
+    return Plan(limits, slabs, blocks)
 
 
 def choose_limits(q: Tensor, k: Tensor, band: Band, dtype: torch.dtype) -> Limits:

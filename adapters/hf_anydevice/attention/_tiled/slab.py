@@ -20,6 +20,9 @@ from .plan import Plan, make_plan
 _LOG2_E = math.log2(math.e)
 # Weights below e to this power are lost beside the row's largest, and as denormals they stall a CPU.
 _NEGLIGIBLE_EXPONENT = -60.0
+_FEWEST_KEYS_BY_COLUMNS = 1024
+# Columns a power of two apart would all fall into the same few sets of the cache.
+_CACHE_LINE_FLOATS = 16
 
 
 class Inputs(NamedTuple):
@@ -39,6 +42,23 @@ class Inputs(NamedTuple):
     scale: float
     softcap: float
     dropout_p: float
+
+
+def _folded(part: Tensor) -> Tensor:
+    return part.flatten(2, 3).flatten(0, 1)
+
+
+def divisor(total: Tensor) -> Tensor:
+    """Each row's total, or 1 for a row that sees nothing."""
+    return total + (total == 0)
+
+
+def add_product(target: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
+    if target.is_cpu:
+        target.baddbmm_(left, right, alpha=factor)
+    else:
+        # Not every backend's matmul can write to a strided view.
+        target.add_(torch.bmm(left, right), alpha=factor)
 
 
 def accumulation_dtype(q: Tensor) -> torch.dtype:
@@ -97,12 +117,15 @@ class Slab:
         self._sequences, self._heads = sequences, heads
         self._shape = (sequences.stop - sequences.start, heads.stop - heads.start)
         self.query_scale = inputs.scale / (inputs.softcap or 1)
-        self.q = self.load("q", inputs.q).mul_(self.query_scale)
+        self.q = self.load_times("q", inputs.q, self.query_scale)
         self.k = self.load("k", inputs.k)
         self.v = self.load("v", inputs.v)
         self.sinks = None if inputs.sinks is None else self._broadcast(inputs.sinks.view(1, -1, 1, 1))
         self._slopes = None if inputs.slopes is None else self._broadcast(inputs.slopes[..., None, None])
         self._mask = None if inputs.mask is None else self._broadcast(inputs.mask)
+        # A finite shift keeps a hidden row at exp(-inf) = 0, where its own maximum would give NaN. Only a
+        # mask can put real scores as low as floats go; without one, leave room to change the base.
+        self.lowest_shift = torch.finfo(workspace.dtype).min / (2 if inputs.mask is None else 1)
         self._codes = None if inputs.query_codes is None else self.fold(inputs.query_codes)
 
     def part(self, tensor: Tensor) -> Tensor:
@@ -112,19 +135,38 @@ class Slab:
 
     def fold(self, tensor: Tensor) -> Tensor:
         """This slab as (N, rows, X), to be read only."""
-        return self.part(tensor).flatten(2, 3).flatten(0, 1)
+        return _folded(self.part(tensor))
 
     def load(self, name: str, tensor: Tensor) -> Tensor:
-        """A contiguous copy of this slab, (N, rows, X), in the accumulation dtype."""
-        part = self.part(tensor)
-        return self.workspace.buffer(name, part.shape).copy_(part).flatten(2, 3).flatten(0, 1)
+        """A copy of this slab, (N, rows, X), in the accumulation dtype."""
+        return _folded(self._buffer(name, tensor).copy_(self.part(tensor)))
 
-    def zeros(self, name: str, rows: int, width: int) -> Tensor:
-        return self.workspace.buffer(name, (self.q.shape[0], rows, width)).zero_()
+    def load_times(self, name: str, tensor: Tensor, factor: Tensor | float) -> Tensor:
+        """`load`, and a multiplication in the same pass where the dtype allows."""
+        part, buffer = self.part(tensor), self._buffer(name, tensor)
+        factor = self.unfold(factor) if isinstance(factor, Tensor) else factor
+        return _folded(
+            torch.mul(part if part.dtype == buffer.dtype else buffer.copy_(part), factor, out=buffer)
+        )
+
+    def zeros(self, name: str, tensor: Tensor) -> Tensor:
+        """(N, rows, X), in which to add up this slab of `tensor`."""
+        return _folded(self._buffer(name, tensor).zero_())
+
+    def key_zeros(self, name: str, tensor: Tensor) -> Tensor:
+        """`zeros` for a gradient of keys or values, which the CPU adds to faster by columns."""
+        if not tensor.is_cpu or tensor.shape[1] < _FEWEST_KEYS_BY_COLUMNS:
+            return self.zeros(name, tensor)
+        _, length, _, width = tensor.shape
+        columns = self.workspace.buffer(name, (len(self.q), width, length + _CACHE_LINE_FLOATS))
+        return columns.zero_()[..., :length].mT
 
     def store(self, tensor: Tensor, folded: Tensor) -> None:
         part = self.part(tensor)
         part.copy_(folded.view(part.shape))
+
+    def _buffer(self, name: str, tensor: Tensor) -> Tensor:
+        return self.workspace.buffer(name, self.part(tensor).shape)
 
     def rows(self, queries: slice) -> slice:
         return slice(queries.start * self.group, queries.stop * self.group)
@@ -149,12 +191,15 @@ class Slab:
 
     def weights(self, tile: Tile, shift: Tensor) -> Tensor:
         """exp(scores - shift), in the place of the scores."""
-        exponents = tile.scores.sub_(shift)
-        if not (tile.underflows and exponents.is_cpu):
-            return exponents.exp_()
+        scores = tile.scores
+        if not (tile.underflows and scores.is_cpu):
+            return scores.sub_(shift).exp_()
+        # The CPU's exp is the faster of the two, but some fifty times slower where it underflows.
+        if self._slopes is None and self._mask is None:
+            return torch.add(shift * -_LOG2_E, scores, alpha=_LOG2_E, out=scores).exp2_()
+        exponents = scores.sub_(shift)
         if self._slopes is not None:
             torch.threshold_(exponents, _NEGLIGIBLE_EXPONENT, -math.inf)
-        # The CPU's exp is the faster of the two, but some fifty times slower where it underflows.
         return exponents.mul_(_LOG2_E).exp2_()
 
     def kept(self, queries: slice, keys: slice) -> Tensor | None:

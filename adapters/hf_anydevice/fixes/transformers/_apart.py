@@ -131,6 +131,8 @@ def _split(value: Any, index: Tensor, packing: Packing) -> Any:
         return {key: _split(part, index, packing) for key, part in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_split(part, index, packing) for part in value)
+    if hasattr(type(value), "dense"):  # a long mask, which an outer model has only described
+        value = value.dense()
     if not isinstance(value, Tensor) or value.ndim == 0:
         return value
     index = index.to(value.device)

@@ -35,7 +35,7 @@ def serve_flash_attention(modeling_utils: Any, patch: Patcher, backend_name: str
     if hasattr(flash_utils, "_lazy_imports"):
         _serve_loader(flash_utils, patch)
         _accept_name(modeling_utils, flash_utils, patch, backend_name)
-        _allow_float32(modeling_utils, patch)
+        _suit_gpt2(modeling_utils, patch)
     else:
         _serve_attention_classes(modeling_utils, flash_utils, patch)
 
@@ -116,8 +116,7 @@ def _substitute(cls: type, config: Any) -> str | None:
     return substitute
 
 
-def _allow_float32(modeling_utils: Any, patch: Patcher) -> None:
-    """For float32, transformers looks for a half dtype in the layer's first `Linear`. GPT-2 has none."""
+def _suit_gpt2(modeling_utils: Any, patch: Patcher) -> None:
     functions = modeling_utils.AttentionInterface._global_mapping
     original = functions[FLASH]
     in_float32 = torch.nn.Linear.__new__(torch.nn.Linear)
@@ -125,6 +124,10 @@ def _allow_float32(modeling_utils: Any, patch: Patcher) -> None:
 
     @functools.wraps(original)
     def attend(layer: Any, query: Any, *rest: Any, **options: Any) -> Any:
+        if type(layer).__name__ == "GPT2Attention" and options.get("is_causal") is False:
+            # Some releases say so whenever there is a mask, though flash attention's holds only padding.
+            options["is_causal"] = not layer.is_cross_attention and getattr(layer.config, "is_causal", True)
+        # For float32, transformers looks for a half dtype in the layer's first `Linear`. GPT-2 has none.
         if query.dtype == torch.float32 and not any(isinstance(p, torch.nn.Linear) for p in layer.modules()):
             layer = SimpleNamespace(**vars(layer), modules=lambda: [in_float32])
         return original(layer, query, *rest, **options)
@@ -139,15 +142,22 @@ def _serve_attention_classes(modeling_utils: Any, flash_utils: Any, patch: Patch
     def _(original: Original, cls: Any, config: Any, *arguments: Any, **options: Any) -> Any:
         if not (cls._supports_flash_attn_2 and stands_in()):
             return original(cls, config, *arguments, **options)
+        if not options.get("hard_check_only"):
+            config._attn_implementation = _substitute(cls, config) or FLASH
+        return config
+
+    # Not in the check above: a config that has been through it once is never checked again.
+    @patch.around(modeling_utils.PreTrainedModel, "__init__")
+    def _(original: Original, model: Any, *arguments: Any, **options: Any) -> None:
+        original(model, *arguments, **options)
+        if model.config._attn_implementation != FLASH or not stands_in():
+            return
         if not hasattr(flash_utils, "flash_attn_func"):
             _flash_imports.invite(flash_utils, patch)
             patch.set(flash_utils, "unpad_input", lambda *tensors: bert_padding.unpad_input(*tensors)[:4])
             for name in ("flash_attn_func", "flash_attn_varlen_func"):
                 patch.set(flash_utils, name, _with_eager_window(getattr(attention, name)))
-        _invite_modules(cls, patch)
-        if not options.get("hard_check_only"):
-            config._attn_implementation = _substitute(cls, config) or FLASH
-        return config
+        _invite_modules(type(model), patch)
 
 
 def _with_eager_window(function: Original) -> Original:

@@ -228,8 +228,9 @@ def _module_of(model: Any) -> str:
 
 
 def _has_interface(body: Any) -> bool:
-    module = sys.modules[_module_of(body)]
-    return hasattr(module, "create_causal_mask") or hasattr(module, "create_bidirectional_mask")
+    names = vars(sys.modules[_module_of(body)])
+    has_masks = "create_causal_mask" in names or "create_bidirectional_mask" in names
+    return has_masks and "ALL_ATTENTION_FUNCTIONS" in names
 
 
 def _uses_flash(model: Any) -> bool:

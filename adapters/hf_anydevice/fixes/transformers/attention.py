@@ -79,6 +79,8 @@ def masks(module: Any, backend: Backend, patch: Patcher) -> None:
     from ._patterns import Pattern, describe_masks
 
     if module.__name__ in PLAIN_MODULES:
+        if not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+            raise NotNeeded("this model's own attention reads the mask")
         served = ("sdpa", "eager") if module.__name__ in _EAGER_MODULES else ("sdpa",)
         describe_masks(module, patch, lambda name, device: name in served and backend.owns(device))
         return
