@@ -14,7 +14,7 @@ SUITE = "anydevice_conformance.suites.fixes"
 MACHINES = {"mps": "mps,memory=4GiB", "rocm": "rocm,devices=2", "mlu": "mlu,devices=2", "ocl": "ocl"}
 # Gaps that only some cards show: (machine, the checks to run on it).
 RARER_CARDS = {
-    "rocm": [("rocm,memory=1GiB", "not_sized")],
+    "rocm": [("rocm,memory=1GiB,arch=gfx1030", "not_sized or long_sdpa")],
     "mlu": [("mlu,capability=3.0", "really_runs_or_is_refused or has_bf16")],
 }
 

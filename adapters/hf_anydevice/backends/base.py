@@ -37,6 +37,8 @@ class Backend:
     # The fixed part of each message. Any `torch.OutOfMemoryError` counts as well.
     out_of_memory_texts: tuple[str, ...] = ()
     pins_memory = True
+    # Whether autocast exists for it at all. `why_no_autocast` answers for one dtype on this card.
+    has_autocast = True
     # Whether a non-blocking copy keeps its source alive until it has been read.
     copies_safely_without_blocking = True
     copies_safely_from_threads = True

@@ -91,8 +91,8 @@ def compiled_autocast(compiler: Any, backend: Backend, patch: Patcher) -> None:
 def _retarget(module: Any, backend: Backend, patch: Patcher, is_meant: _Rule) -> None:
     import torch
 
-    if backend.is_known_upstream and torch.__version__ < "2.5":
-        raise NotNeeded("this torch cannot switch autocast by device type")
+    if not backend.has_autocast or torch.__version__ < "2.5":
+        raise NotNeeded("the device has no autocast to switch off")
 
     def target(device_type: str, enabled: bool) -> str:
         if enabled or device_type == backend.device_type:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import inspect
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -89,14 +90,14 @@ def tensor_parallel_backend(distributed: Any, backend: Backend, patch: Patcher) 
     "device-map-rank",
     "transformers.integrations.accelerate",
     symptom="With the bare device name as device_map, every process loads onto card 0.",
-    devices="MLU, plug-ins",
+    devices="MLU",
     versions="transformers 5.27",
     upstream=f"{_SOURCE}/integrations/accelerate.py",
 )
 def device_map_rank(integration: Any, backend: Backend, patch: Patcher) -> None:
     check = getattr(integration, "check_and_set_device_map", None)
-    if backend.shares_host_memory or check is None or not mentions(check, "LOCAL_RANK"):
-        raise NotNeeded("there is one card, or no device gets its rank this way")
+    if backend.distributed_backend is None or check is None or not mentions(check, "LOCAL_RANK"):
+        raise NotNeeded("the device serves one process, or no device gets its rank this way")
     if mentions(check, backend.device_type) or not mentions(check, "cuda"):
         raise NotNeeded("transformers adds the rank for this device")
 
@@ -111,25 +112,22 @@ def device_map_rank(integration: Any, backend: Backend, patch: Patcher) -> None:
     "idle-cards-notice",
     "transformers.trainer",
     symptom="One process trains on one card of several, where CUDA would use them all, and does not say so.",
-    devices="MLU, plug-ins",
+    devices="MLU",
     versions="all",
     upstream=f"{_SOURCE}/training_args.py",
 )
 def idle_cards_notice(trainer: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.poses_as_cuda or backend.shares_host_memory:
-        raise NotNeeded("Trainer uses every card, or there is one")
-    if mentions(trainer.Trainer.__init__, "device_count"):
+    if backend.poses_as_cuda or backend.distributed_backend is None:
+        raise NotNeeded("Trainer uses every card, or no launcher could")
+    if "device_count" in inspect.unwrap(trainer.Trainer.__init__).__code__.co_names:
         raise NotNeeded("Trainer says so itself")
 
     @patch.around(trainer.Trainer, "train")
     def train(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
         is_alone = self.args.world_size == 1 and not self.is_model_parallel
         if is_alone and backend.owns(self.args.device) and (cards := backend.card_count()) > 1:
-            remedy = (
-                " Start it with `accelerate launch` to use them all." if backend.distributed_backend else ""
-            )
             warn_once(
                 f"this process trains on one of {cards} {backend.name} cards, so its total batch is smaller "
-                f"than it would be on {cards} CUDA cards.{remedy}"
+                f"than it would be on {cards} CUDA cards. Start it with `accelerate launch` to use them all."
             )
         return original(self, *arguments, **options)

@@ -47,7 +47,7 @@ def allocator_warm_up(modeling: Any, backend: Backend, patch: Patcher) -> None:
     "device-map-cached-memory",
     "transformers.integrations.accelerate",
     symptom='device_map="auto" counts cached memory as taken, so a second model is offloaded needlessly.',
-    devices="MLU, plug-ins",
+    devices="MLU",
     versions="transformers 5.27",
     upstream=f"{_SOURCE}/integrations/accelerate.py",
 )
@@ -57,6 +57,8 @@ def device_map_cached_memory(integration: Any, backend: Backend, patch: Patcher)
         raise NotNeeded("no device is credited with its cache here")
     if mentions(room, backend.device_type) or not mentions(room, "cuda"):
         raise NotNeeded("transformers counts this device's cache")
+    if not backend.is_known_upstream:
+        raise NotNeeded("plugin-device-map counts this device's cache")
 
     @patch.around(integration, "get_max_memory")
     def with_cache(original: Original, max_memory: Any = None) -> Any:

@@ -26,6 +26,8 @@ def trainer_memory_metrics(trainer_utils: Any, backend: Backend, patch: Patcher)
     stores_text = backend.shares_host_memory and "Not available" in tracker_class.stop.__code__.co_consts
     if mentions(tracker_class.stop, backend.device_type) and not stores_text:
         raise NotNeeded("Trainer reports this device's memory")
+    if not backend.is_known_upstream and not hasattr(backend.module, "memory_allocated"):
+        raise NotNeeded("this device has no memory figures")
 
     # `start` reads its caller's name and so cannot be wrapped. It ends by calling this method, and the
     # thread that it starts calls it over and over, which finds the peak where the runtime keeps none.
@@ -137,6 +139,8 @@ def continuous_batching_memory(module: Any, backend: Backend, patch: Patcher) ->
     is_mixed_up = backend.shares_host_memory and not mentions(breakdown, "current_allocated_memory")
     if mentions(breakdown, backend.device_type) and not is_mixed_up:
         raise NotNeeded("transformers asks this device")
+    if not backend.is_known_upstream and not hasattr(backend.module, "mem_get_info"):
+        raise NotNeeded("this device has no memory figures")
 
     @patch.around(module, "get_device_and_memory_breakdown")
     def figures(original: Original) -> tuple[Any, int, int, int]:

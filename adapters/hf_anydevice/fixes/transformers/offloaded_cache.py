@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @fix(
     "offloaded-cache",
     "transformers.cache_utils",
-    symptom='Generating with cache_implementation="offloaded" raises.',
+    symptom="Generating with the offloaded cache raises.",
     devices="MPS, MLU, plug-ins",
     versions="all",
     upstream="https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/cache_utils.py",

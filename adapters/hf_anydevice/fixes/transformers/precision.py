@@ -25,8 +25,8 @@ _SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transfor
 def trainer_bf16(import_utils: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
-    if mentions(import_utils.is_torch_bf16_gpu_available, backend.device_type):
-        raise NotNeeded("transformers asks this device")
+    if not backend.has_autocast or mentions(import_utils.is_torch_bf16_gpu_available, backend.device_type):
+        raise NotNeeded("transformers gives the right answer for this device")
 
     @patch.around(import_utils, "is_torch_bf16_gpu_available")
     def has_bf16(original: Original) -> bool:
@@ -77,8 +77,8 @@ def trainer_tf32(training_args: Any, backend: Backend, patch: Patcher) -> None:
 def autocast_queries(model: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
-    if backend.poses_as_cuda or torch.__version__ < "2.5":
-        raise NotNeeded("CUDA's autocast is this device's, or torch has no other")
+    if backend.poses_as_cuda or not backend.has_autocast or torch.__version__ < "2.5":
+        raise NotNeeded("the device has no autocast but CUDA's")
     device_type = backend.device_type
 
     if hasattr(model, "_cast_if_autocast_enabled"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import socket
 import subprocess
@@ -54,6 +53,7 @@ def arguments(device: torch.device, folder: Path, **settings: Any) -> Any:
 def trainer(model: Any, device: torch.device, folder: Path, **settings: Any) -> Any:
     samples = [{"input_ids": row, "labels": row} for row in tokens(16)]
     made = arguments(device, folder, **settings)
+    made._n_gpu = min(made.n_gpu, 1)  # the same batches whatever the number of cards
     return transformers.Trainer(model, made, train_dataset=samples, eval_dataset=samples[:4])
 
 
@@ -91,8 +91,7 @@ def has_autocast(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def dtype_option(dtype: torch.dtype) -> dict[str, torch.dtype]:
-    takes_dtype = '"dtype"' in inspect.getsource(transformers.PreTrainedModel.from_pretrained)
-    return {"dtype" if takes_dtype else "torch_dtype": dtype}
+    return {"dtype" if hasattr(transformers.LlamaConfig(), "dtype") else "torch_dtype": dtype}
 
 
 def run_script(folder: Path, code: str, *launcher: str, **variables: str) -> subprocess.CompletedProcess[str]:

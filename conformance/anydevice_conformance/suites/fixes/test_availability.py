@@ -149,4 +149,5 @@ def test_one_process_uses_every_card_or_says_that_it_does_not(device: torch.devi
         trainer.train()
         trainer.train()
     """
-    assert _tiny.run_script(tmp_path, code).stderr.count("accelerate launch") == 1
+    told = _tiny.run_script(tmp_path, code).stderr
+    assert told.count("accelerate launch") == 1, told[-600:]

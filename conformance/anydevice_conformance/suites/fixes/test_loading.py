@@ -79,8 +79,7 @@ def test_auto_placement_stays_within_the_gpus_share_of_memory(device: torch.devi
 
 @pytest.mark.fix("device-map-cached-memory")
 def test_auto_placement_counts_cached_memory_as_free(device: torch.device) -> None:
-    from transformers.integrations import accelerate as integration
-
+    integration = pytest.importorskip("transformers.integrations.accelerate")
     if not hasattr(integration, "get_max_memory") or not hasattr(_tiny.runtime(device), "memory_reserved"):
         pytest.skip("transformers 4 does this for no device, or the device reports no cache")
     _tiny.runtime(device).empty_cache()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
+import transformers
 from accelerate.utils import find_executable_batch_size, send_to_device, set_module_tensor_to_device
 from accelerate.utils.memory import clear_device_cache
 
@@ -17,20 +19,29 @@ from . import _tiny
 _MIB = 2**20
 
 
-def _cached_bytes(device: torch.device) -> int:
-    runtime = _tiny.runtime(device)
+def _cached_bytes(runtime: Any) -> int | None:
     if hasattr(runtime, "driver_allocated_memory"):
         return runtime.driver_allocated_memory() - runtime.current_allocated_memory()
-    if not hasattr(runtime, "memory_reserved"):
-        pytest.skip("the device reports no cache")
-    return runtime.memory_reserved() - runtime.memory_allocated()
+    return (
+        runtime.memory_reserved() - runtime.memory_allocated()
+        if hasattr(runtime, "memory_reserved")
+        else None
+    )
 
 
-def _fill_cache(device: torch.device) -> int:
-    torch.empty(64 * _MIB, dtype=torch.uint8, device=device)
-    if (cached := _cached_bytes(device)) < 64 * _MIB:
+def _assert_empties_the_cache(step: Callable[[], object], device: torch.device) -> None:
+    runtime = _tiny.runtime(device)
+    if not hasattr(runtime, "empty_cache"):
         pytest.skip("the device keeps no cache")
-    return cached
+    torch.empty(64 * _MIB, dtype=torch.uint8, device=device)
+    before, calls, empty_cache = _cached_bytes(runtime) or 0, [], runtime.empty_cache
+    with pytest.MonkeyPatch.context() as watching:
+        watching.setattr(runtime, "empty_cache", lambda: calls.append(empty_cache()))
+        step()
+    if before >= 64 * _MIB:
+        assert (_cached_bytes(runtime) or 0) < before - 32 * _MIB
+    else:
+        assert calls  # all that can be seen on a device without figures
 
 
 @pytest.mark.fix("trainer-memory-metrics")
@@ -74,17 +85,13 @@ def test_automatic_batch_size_does_not_hide_other_errors(device: torch.device) -
 
 @pytest.mark.fix("clear-device-cache")
 def test_accelerate_empties_the_devices_cache(device: torch.device) -> None:
-    before = _fill_cache(device)
-    clear_device_cache()
-    assert _cached_bytes(device) < before - 32 * _MIB
+    _assert_empties_the_cache(clear_device_cache, device)
 
 
 @pytest.mark.fix("evaluation-cache")
 def test_evaluation_empties_the_devices_cache(device: torch.device, tmp_path: Path) -> None:
     trainer = _tiny.trainer(_tiny.llama(use_cache=False), device, tmp_path, eval_accumulation_steps=1)
-    before = _fill_cache(device)
-    trainer.evaluate()
-    assert _cached_bytes(device) < before - 32 * _MIB
+    _assert_empties_the_cache(trainer.evaluate, device)
 
 
 @pytest.mark.fix("pinned-memory")
@@ -103,7 +110,14 @@ def test_the_offloaded_cache_gives_the_same_tokens(device: torch.device, beams: 
     model = _tiny.llama(num_hidden_layers=3, initializer_range=0.5).to(device).eval()
     settings = {"max_new_tokens": 6, "do_sample": False, "num_beams": beams, "pad_token_id": 0}
     prompt = _tiny.tokens(2).to(device)
-    offloaded = model.generate(prompt, cache_implementation="offloaded", **settings)
+    # transformers 4.46 has the class, but refuses its name on every device.
+    by_name = hasattr(transformers.Cache, "offload")
+    cache = (
+        {"cache_implementation": "offloaded"}
+        if by_name
+        else {"past_key_values": transformers.OffloadedCache()}
+    )
+    offloaded = model.generate(prompt, **cache, **settings)
     assert offloaded.tolist() == model.generate(prompt, **settings).tolist()
 
 
