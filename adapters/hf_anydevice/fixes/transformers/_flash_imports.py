@@ -7,8 +7,8 @@ import builtins
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -32,7 +32,7 @@ def real_one_imports() -> bool:
         return False
 
 
-def watch_remote_code(patch: Patcher, cannot_do_without: Callable[[str], bool]) -> None:
+def watch_remote_code(patch: Patcher) -> None:
     """Serve the files that need flash_attn, and those that were invited.
 
     Code that merely tries the import has a fallback, while its flash branch often insists on CUDA.
@@ -41,7 +41,7 @@ def watch_remote_code(patch: Patcher, cannot_do_without: Callable[[str], bool]) 
         return
     _watching.add(patch)
     patch.on_undo(lambda: _watching.discard(patch))
-    original, needs_it = builtins.__import__, functools.cache(cannot_do_without)
+    original = builtins.__import__
 
     def __import__(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
@@ -49,7 +49,7 @@ def watch_remote_code(patch: Patcher, cannot_do_without: Callable[[str], bool]) 
         if _is_flash_attn(name, level) and globals and patch in _watching:
             importer = globals.get("__name__", "")
             if importer.startswith(_REMOTE_PACKAGE) and (
-                importer in _invited or needs_it(globals["__file__"])
+                importer in _invited or _cannot_do_without(globals["__file__"])
             ):
                 return _import_stand_in(name, globals, locals, fromlist, level)
         return original(name, globals, locals, fromlist, level)
@@ -89,8 +89,22 @@ def _guarded_imports(module: ModuleType) -> list[list[ast.stmt]]:
 def _guards(node: ast.If | ast.Try) -> bool:
     if isinstance(node, ast.If):
         return isinstance(node.test, ast.Call) and ast.unparse(node.test.func).endswith(_AVAILABILITY_CHECKS)
-    imports = (ast.unparse(child) for child in node.body if isinstance(child, ast.Import | ast.ImportFrom))
-    return any(_is_flash_attn(text.split()[1], 0) for text in imports)
+    return any(map(_has_unguarded_import, node.body))
+
+
+@functools.cache
+def _cannot_do_without(file: str) -> bool:
+    return _has_unguarded_import(ast.parse(Path(file).read_bytes()))
+
+
+def _has_unguarded_import(node: ast.AST) -> bool:
+    if isinstance(node, ast.Import):
+        return any(_is_flash_attn(alias.name, 0) for alias in node.names)
+    if isinstance(node, ast.ImportFrom):
+        return _is_flash_attn(node.module or "", node.level)
+    if isinstance(node, ast.Try) or (isinstance(node, ast.If) and _guards(node)):
+        return False
+    return any(map(_has_unguarded_import, ast.iter_child_nodes(node)))
 
 
 def _is_flash_attn(name: str, level: int) -> bool:

@@ -37,15 +37,13 @@ def flash_attention(modeling_utils: Any, backend: Backend, patch: Patcher) -> No
 def remote_code(dynamic_module_utils: Any, backend: Backend, patch: Patcher) -> None:
     from . import _flash_imports
 
-    read_imports = dynamic_module_utils.get_imports
-
     @patch.around(dynamic_module_utils, "get_imports")
     def _(original: Original, *arguments: Any, **options: Any) -> list[str]:
         return [name for name in original(*arguments, **options) if name != "flash_attn"]
 
     @patch.around(dynamic_module_utils, "get_class_in_module")
     def _(original: Original, *arguments: Any, **options: Any) -> Any:
-        _flash_imports.watch_remote_code(patch, lambda file: "flash_attn" in read_imports(file))
+        _flash_imports.watch_remote_code(patch)
         return original(*arguments, **options)
 
 
