@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from .._messages import warn_once
-from . import _slot, probes
+from . import _opencl, _slot, probes
 from .base import Backend, Memory
 
 # What drivers that compute on the CPU call themselves.
-_SOFTWARE_RENDERERS = ("llvmpipe", "lavapipe", "swiftshader", "pocl", "basic render", "software rasterizer")
+_SOFTWARE_RENDERERS = ("llvmpipe", "lavapipe", "swiftshader", "basic render", "software rasterizer")
 
 
 class Generic(Backend):
@@ -75,7 +75,7 @@ class Generic(Backend):
             self._ask("set_device", self.named_card)  # so that a device without an index means it too
             return [self.named_card]
         if self.card_name(0) is None:
-            return [0]  # the others could be anything: OpenCL lists the CPU among them
+            return [0]  # the others could be anything, the CPU too
         hardware = [card for card in range(self.card_count()) if not self.is_software_renderer(card)]
         return hardware or ([0] if self.is_named else [])
 
@@ -220,6 +220,18 @@ class OpenCl(Generic):
         "CL_INVALID_BUFFER_SIZE",
         "CL_OUT_OF_RESOURCES",
     )
+
+    def card_name(self, card: int) -> str | None:
+        known = _opencl.cards().get(card)
+        return known.name if known else super().card_name(card)
+
+    def is_software_renderer(self, card: int | None = None) -> bool:
+        known = _opencl.cards().get(self._card_of(card))
+        return known.is_cpu if known else super().is_software_renderer(card)
+
+    def total_memory(self, device: torch.device) -> int | None:
+        known = _opencl.cards().get(self._card_of(device))
+        return known.memory if known else super().total_memory(device)
 
 
 @functools.cache

@@ -102,12 +102,15 @@ def offer_the_plugins_memory(modeling: Any, backend: Backend, patch: Patcher) ->
 
 def _room_on(plugin: Generic, card: int) -> int:
     import psutil
+    import torch
 
     if (memory := plugin.memory(card)) is not None:
         return memory.free
+    # Half, because a plain allocator may round every block up to a power of two.
+    total = plugin.total_memory(torch.device(plugin.device_type, card))
+    guess = "half of the card's" if total else "as much as the host's"
     warn_once(
-        f"the {plugin.device_type} plug-in does not say how much memory is free, so device_map takes the "
-        "device to have as much as the host. If the model does not fit, pass your own sizes, as in "
-        f'max_memory={{{card}: "4GiB", "cpu": "16GiB"}}.'
+        f"the {plugin.device_type} plug-in does not say how much memory is free, so device_map takes it to "
+        f'be {guess}. To set the sizes, pass max_memory={{{card}: "4GiB", "cpu": "16GiB"}}.'
     )
-    return psutil.virtual_memory().available
+    return total // 2 if total else psutil.virtual_memory().available
