@@ -11,6 +11,7 @@ import pytest
 from hf_anydevice import cli
 from hf_anydevice.diagnose import doctor
 from hf_anydevice.diagnose.doctor.privacy import scrub
+from hf_anydevice.diagnose.doctor.trial import FIXES
 from interpreters import run, run_code
 
 
@@ -58,6 +59,13 @@ def test_a_torch_that_hangs_is_ended(computer):
     assert "no answer within 0.5 s" in examine(computer, 0.5)["torch"].message
     started = [child for child in psutil.Process().children() if child not in before]
     assert psutil.wait_procs(started, timeout=30)[1] == []
+
+
+@pytest.mark.parametrize(("timed_out", "advice"), [(False, "pip check"), (True, "--timeout 600")])
+def test_libraries_that_do_not_import(computer, timed_out, advice):
+    computer.install_torch("2.13.0")
+    ending = {"last_step": FIXES, "failures": {FIXES: "it ended"}, "timed_out": timed_out}
+    assert computer.finding("libraries", **ending).commands[0].endswith(advice)
 
 
 @pytest.mark.parametrize("error", [0.5, float("nan")])

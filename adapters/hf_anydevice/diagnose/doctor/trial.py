@@ -69,7 +69,7 @@ def run_trial(machine: Machine, seconds_per_step: float) -> Trial:
         )
         threading.Thread(target=_listen, args=(child.stdout, reports), daemon=True).start()
         try:
-            while (report := reports.get(timeout=seconds_per_step)) is not None:
+            while trial.last_step and (report := reports.get(timeout=seconds_per_step)) is not None:
                 vars(trial).update(report)
             status = child.wait(seconds_per_step)
             if trial.last_step:

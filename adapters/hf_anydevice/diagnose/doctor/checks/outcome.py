@@ -45,11 +45,7 @@ def _import_failure(evidence: Evidence, failure: str) -> Finding:
         reason = failure.partition(_REFUSED)[2]
         return problem("variable", f"HF_ANYDEVICE_SIMULATE: {reason}", "unset HF_ANYDEVICE_SIMULATE")
     if evidence.trial.timed_out:
-        return problem(
-            "torch",
-            f"`import torch` gave {failure}. On a slow disk, allow more time.",
-            "hf-anydevice doctor --timeout 600",
-        )
+        return _too_slow("torch", "torch", failure)
     return problem(
         "torch",
         f"`import torch` fails: {_sentence(failure)} If nothing else here explains it, install it afresh.",
@@ -58,13 +54,16 @@ def _import_failure(evidence: Evidence, failure: str) -> Finding:
     )
 
 
+def _too_slow(check: str, library: str, failure: str) -> Finding:
+    message = f"Importing {library} gave {failure}. On a slow disk, allow more time."
+    return problem(check, message, "hf-anydevice doctor --timeout 600")
+
+
 def _device(trial: Trial) -> Finding:
     for step in (DEVICE, COMPUTE):
         if step in trial.failures:
             name = trial.device or trial.backend or "the device"
-            return problem(
-                "device", f"Trying {name} failed while {step}: {_sentence(trial.failures[step])}"
-            )
+            return problem("device", f"Trying {name} failed while {step}: {_sentence(trial.failures[step])}")
     # Written so that NaN is wrong too.
     if wrong := [dtype for dtype, error in trial.errors.items() if not error <= _LARGEST_ERROR]:
         return problem(
@@ -79,7 +78,9 @@ def _device(trial: Trial) -> Finding:
 
 
 def _fixes(trial: Trial) -> Iterator[Finding]:
-    if FIXES in trial.failures:
+    if trial.timed_out and trial.last_step == FIXES:
+        yield _too_slow("libraries", "transformers", trial.failures[FIXES])
+    elif FIXES in trial.failures:
         yield problem(
             "libraries",
             f"transformers or accelerate cannot be imported: {_sentence(trial.failures[FIXES])}",
