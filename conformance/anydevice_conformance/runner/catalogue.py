@@ -26,6 +26,12 @@ _ACCELERATE_FILES = (
     "tests/test_state_checkpointing.py",
     "tests/test_utils.py",
 )
+# No device plays a part in these: they compile for the CPU, wait for time-outs, or ask the Hub.
+_LEFT_OUT = (
+    "accelerate/tests/test_utils.py::UtilsTester::test_convert_to_fp32",
+    "accelerate/tests/test_utils.py::ExecuteSubprocessAsyncTester",
+    "accelerate/tests/test_modeling_utils.py::ModelingUtilsTester::test_infer_auto_device_map_on_t0pp",
+)
 # Only a checkout has these: the sdist holds just the mixins, which our own testers drive.
 _TRANSFORMERS_FILES = (
     "tests/generation/test_logits_process.py",
@@ -64,7 +70,8 @@ class Part:
         return [f"--rootdir={self.root if self.is_upstream else _OWN}", *scope, "-k", self.keywords, *files]
 
     def selects(self, test_id: str) -> bool:
-        return not self.only or any(is_under(test_id, start) for start in self.only)
+        is_wanted = not self.only or any(is_under(test_id, start) for start in self.only)
+        return is_wanted and not any(is_under(test_id, start) for start in _LEFT_OUT)
 
 
 def is_under(test_id: str, start: str) -> bool:

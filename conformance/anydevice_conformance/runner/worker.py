@@ -57,6 +57,7 @@ class _Plugin:
         self._files: dict[str, Outcome] = {}
         self._reports: list[pytest.TestReport] = []
         self._without: tuple[str, ...] = ()
+        self._frozen_modules = 0
         self._always_skipped = os.environ.get("HF_ANYDEVICE_SKIP", "")
         self._is_patched = os.environ["HF_ANYDEVICE"] == "1"
 
@@ -80,11 +81,11 @@ class _Plugin:
         items = {f"{self._file_id(item)}::{item.nodeid.partition('::')[2]}": item for item in session.items}
         cases = [Case(test_id, _feature(item)) for test_id, item in items.items()]
         self._channel.send(Collected(cases, self._files))
-        gc.freeze()  # the libraries collect garbage at every turn, and each time would walk all their modules
         while True:
             request = self._channel.requests.get()
             if item := items.get(request.test):
                 self._leave_out(request.without)
+                self._spare_new_modules_from_collection()
                 # Just before the runner gives up, tell the log where the test stands.
                 faulthandler.dump_traceback_later(max(request.seconds - 1, request.seconds / 2), file=2)
                 ran = self._run(item, items.get(request.next_test or ""))
@@ -104,6 +105,13 @@ class _Plugin:
             os.environ["HF_ANYDEVICE_SKIP"] = ",".join([self._always_skipped, *fixes])
             hf_anydevice.activate()
             self._without = fixes
+
+    def _spare_new_modules_from_collection(self) -> None:
+        """The libraries collect garbage at every turn, and each time would walk all that they imported."""
+        if len(sys.modules) > self._frozen_modules + 200:
+            gc.collect()
+            gc.freeze()
+            self._frozen_modules = len(sys.modules)
 
     def _run(self, item: pytest.Item, next_item: pytest.Item | None) -> Ran:
         self._reports.clear()
