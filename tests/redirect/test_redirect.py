@@ -89,7 +89,7 @@ def test_an_installed_cuda_library_that_fails_is_explained(tmp_path):
 def test_cuda_inside_torchscript_is_explained():
     code = """
         import torch
-        torch.jit.CompilationUnit("def move(x): return x.to('cuda')").move(torch.ones(1))
+        torch.jit.CompilationUnit("def move(x):\\n  return x.to('cuda')\\n").move(torch.ones(1))
     """
     finished = run_code(code, simulate="mps", status=1, HF_ANYDEVICE_REDIRECT="1")
     assert "cannot redirect to mps: compiled code" in finished.stderr.splitlines()[-1]

@@ -35,7 +35,7 @@ _SIGNS_OF_CUDA = re.compile(
     r"lib(cuda|cudart|nvidia)|CUDA_HOME|nvcc|active drivers|NVIDIA driver", re.IGNORECASE
 )
 
-_REACHED_CUDA = re.compile(r"from the 'CUDA' backend|not linked with support for cuda")
+_REACHED_CUDA = re.compile(r"from the 'CUDA' backend|not linked with support for cuda|without ATen_cuda")
 
 
 class NeedsNvidia(RuntimeError, AssertionError):
