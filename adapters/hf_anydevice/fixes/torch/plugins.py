@@ -81,6 +81,10 @@ def supply_random_state(torch: Any, backend: Backend, patch: Patcher) -> None:
         if not hasattr(module, "manual_seed_all"):
             raise NotNeeded("the plug-in has no generator of its own to seed")
         generator = Reseeding(plugin)
+        if hasattr(torch.library, "get_kernel"):
+            library = torch.library.Library("aten", "IMPL")
+            patch.on_undo(library._destroy)
+            generator.precede_random_operators(library)
         functions.update(get_rng_state=generator.get_state, set_rng_state=generator.set_state)
         functions.update(get_rng_state_all=generator.get_states, set_rng_state_all=generator.set_states)
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,15 @@ def test_a_saved_generator_state_gives_the_same_numbers(device: torch.device) ->
     assert torch.rand(8, device=device).tolist() != drawn
     module.set_rng_state(state)
     assert torch.rand(8, device=device).tolist() == drawn
+
+
+@pytest.mark.fix("plugin-random-state")
+def test_reading_the_generators_state_changes_no_number(device: torch.device) -> None:
+    def draws(between: Callable[[], object]) -> list[Any]:
+        torch.manual_seed(3)
+        return [(between(), torch.randn(4, device=device).tolist())[1] for _ in range(3)]
+
+    assert draws(getattr(torch, device.type).get_rng_state) == draws(lambda: None)
 
 
 @pytest.mark.fix("plugin-integer-histogram")
