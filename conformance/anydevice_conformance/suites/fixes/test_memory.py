@@ -33,12 +33,12 @@ def _assert_empties_the_cache(step: Callable[[], object], device: torch.device) 
     runtime = _tiny.runtime(device)
     if not hasattr(runtime, "empty_cache"):
         pytest.skip("the device keeps no cache")
-    torch.empty(64 * _MIB, dtype=torch.uint8, device=device)
+    torch.empty(300 * _MIB, dtype=torch.uint8, device=device)  # torchvulkan never frees its last 128 MiB
     before, calls, empty_cache = _cached_bytes(runtime) or 0, [], runtime.empty_cache
     with pytest.MonkeyPatch.context() as watching:
         watching.setattr(runtime, "empty_cache", lambda: calls.append(empty_cache()))
         step()
-    if before >= 64 * _MIB:
+    if before >= 300 * _MIB:
         assert (_cached_bytes(runtime) or 0) < before - 32 * _MIB
     else:
         assert calls  # all that can be seen on a device without figures

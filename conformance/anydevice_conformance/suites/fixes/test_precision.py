@@ -80,7 +80,12 @@ def test_the_tf32_flag_reaches_the_devices_own_switch(device: torch.device, tmp_
     for wanted in (True, False):
         assert _tiny.arguments(device, tmp_path, tf32=wanted).tf32 is wanted
         if has_tf32:
-            assert getattr(torch.backends, device.type).matmul.allow_tf32 is wanted
+            matmul = getattr(torch.backends, device.type).matmul
+            # Once the newer switch has been set, torch refuses to read the older one.
+            is_on = (
+                matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+            )
+            assert is_on is wanted
 
 
 class _CopiedRotary(torch.nn.Module):
@@ -137,16 +142,23 @@ def test_switching_off_the_cpus_autocast_leaves_the_devices_on(device: torch.dev
 
 @pytest.mark.fix("full-precision-regions")
 def test_a_region_kept_out_of_mixed_precision_on_cuda_is_kept_out_here(device: torch.device) -> None:
-    from transformers.models.esm.modeling_esmfold import softmax_no_cast
-
     _tiny.needs_accelerator(device)
     _tiny.needs_autocast(device, torch.bfloat16)
     square = torch.ones(2, 2, device=device)
     with torch.autocast(device.type, torch.bfloat16):
-        assert softmax_no_cast(square.bfloat16()).dtype == torch.bfloat16
         with torch.autocast("cuda", enabled=False):  # as remote code spells it
             assert (square @ square).dtype == torch.float32
         assert (square @ square).dtype == torch.bfloat16
+
+
+@pytest.mark.fix("full-precision-regions")
+def test_esmfold_keeps_its_softmax_out_of_mixed_precision(device: torch.device) -> None:
+    from transformers.models.esm.modeling_esmfold import softmax_no_cast
+
+    _tiny.needs_accelerator(device)
+    _tiny.needs_autocast(device, torch.bfloat16)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert softmax_no_cast(torch.ones(2, 2, device=device).bfloat16()).dtype == torch.bfloat16
 
 
 @pytest.mark.fix("autocast-queries")
