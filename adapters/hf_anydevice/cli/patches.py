@@ -62,9 +62,7 @@ def _branch(options: argparse.Namespace) -> int:
     troubled = 0
     for result in make_branches(checkout, patches):
         troubled += result.outcome in _TROUBLE
-        print(
-            f"{result.outcome:14} {result.patch.branch}{result.detail and f': {result.detail}'}", flush=True
-        )
+        print(f"{result.outcome:14} {result.patch.branch}{result.detail and f': {result.detail}'}")
     if troubled:
         print(f"\nNot applied: {troubled} of {len(patches)}. Nothing of them was left behind.")
     if (folder := descriptions_folder(checkout)).is_dir():
