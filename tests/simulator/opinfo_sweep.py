@@ -48,15 +48,19 @@ def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def asks_for_float64(sample):
-    leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
-    return any(getattr(leaf, "dtype", leaf) is torch.float64 for leaf in leaves)
+def without_float64(value):
+    """MPS has none, so there both sides are asked for float32 instead."""
+    if DEVICE.type != "mps" or getattr(value, "dtype", value) is not torch.float64:
+        return value
+    return value.float() if isinstance(value, torch.Tensor) else torch.float32
 
 
 def evaluate(info, sample, device):
     """The results, then the gradients."""
     call = ((sample.input, *sample.args), sample.kwargs)
-    arguments, options = tree_map(lambda v: copied(v, device), call, is_leaf=lambda v: type(v) is torch.Size)
+    arguments, options = tree_map(
+        lambda value: copied(without_float64(value), device), call, is_leaf=lambda v: type(v) is torch.Size
+    )
     if info.is_factory_function:
         options["device"] = device
     if info.name == "tensor_split":  # every device wants these indices on the CPU
@@ -78,10 +82,6 @@ def compare(info):
     torch.manual_seed(0)
     with_gradients = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     samples = list(itertools.islice(info.sample_inputs("cpu", dtype, with_gradients), CANDIDATES))
-    if DEVICE.type == "mps":
-        samples = [sample for sample in samples if not asks_for_float64(sample)]
-    if not samples:
-        raise LookupError("no sample without float64")
     for sample in samples[:: -(-len(samples) // SAMPLES)]:
         with UnrepeatableValues() as unrepeatable:
             evaluate(info, sample, torch.device("cpu"))

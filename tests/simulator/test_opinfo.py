@@ -26,17 +26,8 @@ EXCEPTIONS = {
             ],
             ("MPS pools only sizes that divide each other", "must be divisible"),
         ),
-        **dict.fromkeys(
-            [
-                "cdouble",
-                "double",
-                "float_power",
-                "log_softmax.with_dtype",
-                "nn.functional.softmin.with_dtype",
-                "softmax.with_dtype",
-            ],
-            ("every sample computes in float64, which MPS lacks", "float64"),
-        ),
+        **dict.fromkeys(["cdouble", "double", "float_power"], ("its result is always float64", "float64")),
+        "bincount": ("integer weights give float64 on the CPU only", "attribute 'dtype' do not match"),
     },
 }
 

@@ -40,6 +40,7 @@ def install(settings: Settings) -> None:
     kernels: accelerator_kernels.Kernels = {
         "histc": accelerator_kernels.histc,
         "_adaptive_avg_pool2d": _adaptive_average,
+        "bincount": _bincount,
         "index_copy_": _unchecked_index_copy,
         "_scaled_dot_product_attention_math_for_mps": _forward_only_attention,
     }
@@ -116,6 +117,15 @@ def _adaptive_average(images: Tensor, size: list[int]) -> Tensor:
         larger, smaller = ("input", "output") if shrinks else ("output", "input")
         raise RuntimeError(f"Adaptive pool MPS: {larger} sizes must be divisible by {smaller} sizes.")
     return ops.on_card(torch.ops.aten._adaptive_avg_pool2d(ops.on_host(images), size), 0)
+
+
+def _bincount(values: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """The CPU's sums any weights but float32 in float64. Metal's takes them too, in 32 bits."""
+    if weights is not None and weights.device != values.device:
+        raise RuntimeError("Expected all tensors to be on the same device.")
+    ops.synchronize()
+    hosted = None if weights is None else ops.on_host(weights).float()
+    return ops.on_card(torch.bincount(ops.on_host(values), hosted, minlength), 0)
 
 
 def _unchecked_index_copy(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
