@@ -88,7 +88,7 @@ class Schedule:
         arguments = [str(part.root), "-c", str(_PYTEST_SETTINGS), *part.pytest_arguments()]
         variables = {
             "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // self._jobs)),
-            **targets.variables(lane.device, lane.mode),
+            **targets.variables(lane.device, lane.mode, part.suite),
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "ANYDEVICE_CONFORMANCE_SCRATCH": str(self._journal.scratch.resolve()),
             **part.variables,

@@ -55,7 +55,7 @@ def find(profiles: Sequence[str]) -> list[Device]:
     return [_probe(profile, chosen) for profile in dict.fromkeys(cleaned or [inherited])]
 
 
-def variables(device: Device | None, mode: Mode) -> dict[str, str]:
+def variables(device: Device | None, mode: Mode, suite: str) -> dict[str, str]:
     """`device` is None for the CPU, whose process should see no other."""
     own = {
         "HF_ANYDEVICE": str(int(mode == "patched")),
@@ -68,7 +68,11 @@ def variables(device: Device | None, mode: Mode) -> dict[str, str]:
         own["HF_ANYDEVICE_SKIP"] = skipped_fixes()
     if device.profile and device.backend == "rocm":
         own["USE_HUB_KERNELS"] = "0"  # transformers would fetch AMD's binaries, which only a real card runs
-    return _inherited() | own | _choice(device.profile, device.chosen)
+    profile = device.profile
+    # Some of its tests fill the card (they skip MPS), and a simulated card's memory is the host's.
+    if profile and suite == "accelerate" and device.backend != "mps" and "memory=" not in profile:
+        profile += ",memory=1GiB"
+    return _inherited() | own | _choice(profile, device.chosen)
 
 
 def skipped_fixes() -> str:
