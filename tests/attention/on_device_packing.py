@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from small_models import build
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import hf_anydevice
 
@@ -140,6 +141,34 @@ def test_a_refusal_names_its_cause_and_leaves_nothing_behind(device):
     with pytest.raises(ValueError, match="cu_seq_lens_q ends at 9"):
         run(model, ids, cu_seq_lens_q=torch.tensor([0, 3, 9]))
     assert_close(run(model, ids).logits, before)
+
+
+def test_several_processes_need_checkpointing_that_allows_several_calls(device):
+    model, ids = build("causal", "opt").to(device).train(), tokens(1, 7)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        assert_close(run(model, ids, position_ids=positions(3, 4)).logits, alone(model, ids, (3, 4)))
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        with pytest.raises(ValueError, match="use_reentrant=False"):
+            run(model, ids, position_ids=positions(3, 4))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_users_model_that_calls_a_stock_one_twice(device):
+    class Twice(transformers.PreTrainedModel):
+        def __init__(self, inner):
+            super().__init__(inner.config)
+            self.inner = inner
+
+        def forward(self, input_ids, position_ids):
+            return self.inner(input_ids).logits, self.inner(input_ids, position_ids=position_ids * 0).logits
+
+    inner, ids = build("causal", "opt", "eager").to(device), tokens(1, 7)
+    unmarked, remarked = run(Twice(inner), ids, position_ids=positions(3, 4))
+    assert_close(unmarked, alone(inner, ids, (3, 4)))
+    assert_close(remarked, alone(inner, ids, 1))
 
 
 @pytest.mark.skipif(not HAS_INTERFACE, reason="these releases do not compile whole")

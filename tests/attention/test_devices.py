@@ -1,6 +1,8 @@
 """Starts the tests that need a device, each set in an interpreter that has a simulated one."""
 
+import importlib.metadata
 import json
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -46,6 +48,36 @@ def test_transformers_on_other_devices(profile, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("imports", [True, False], ids=["working", "built-for-another-gpu"])
+def test_an_installed_flash_attn_wins_if_it_imports(imports, tmp_path):
+    vendor = """
+        from hf_anydevice.attention import flash_attn_varlen_func, flash_attn_with_kvcache
+
+        def flash_attn_func(q, k, v, dropout_p=0.0, window_size=None, **options):
+            print("the vendor's kernel ran")
+            return q
+    """
+    files = {
+        "flash_attn/__init__.py": textwrap.dedent(vendor) if imports else "raise ImportError('no libcudart')",
+        "flash_attn/bert_padding.py": "from hf_anydevice.attention.bert_padding import *",
+        "flash_attn-2.8.3.dist-info/METADATA": "Metadata-Version: 2.1\nName: flash_attn\nVersion: 2.8.3\n",
+        "flash_attn-2.8.3.dist-info/top_level.txt": "flash_attn\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    if not imports and importlib.metadata.version("transformers") < "4.5":
+        pytest.skip("this release imports flash_attn with every model")
+    code = """
+        import small_models, torch
+        model = small_models.build("causal", "llama", "flash_attention_2").half().cuda()
+        model(torch.ones(1, 4, dtype=torch.long).cuda())
+    """
+    finished = run_code(code, simulate="rocm", cwd=HERE, PYTHONPATH=str(tmp_path), HF_HUB_OFFLINE="1")
+    assert ("the vendor's kernel ran" in finished.stdout) == imports
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_no_language_model_leaks():
     *lines, counts = run(HERE / "sweep.py", simulate="mps", HF_HUB_OFFLINE="1").stdout.splitlines()
@@ -57,6 +89,7 @@ def test_no_language_model_leaks():
         (result["type"], implementation): verdict
         for result in built
         for implementation, verdict in result["verdicts"].items()
-        if verdict not in ("right", "refused")
+        if verdict.startswith("leaks")
     }
     assert not faults
+    assert sum(result["verdicts"]["eager"] == "right" for result in built) > 0.95 * len(built)

@@ -58,7 +58,8 @@ class _Forward(NamedTuple):
     is_stock: bool
 
 
-def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies) -> None:
+def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies, masks: tuple[str, ...]) -> None:
+    """`masks` names the attention implementations whose masks are to separate the samples."""
     base = modeling_utils.PreTrainedModel
     previous = vars(base).get("__init_subclass__")
 
@@ -70,7 +71,7 @@ def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies) ->
     for cls in set(_subclasses(base)):
         _guard(cls, base, patch, applies)
     if hasattr(modeling_utils, "AttentionInterface"):
-        _separate_in_masks(patch)
+        _separate_in_masks(patch, masks)
 
 
 def _subclasses(cls: type) -> Iterator[type]:
@@ -131,7 +132,7 @@ class _Call:
 
     def _run_packed(self, arguments: Arguments, packing: Packing, takers: list[Any]) -> Any:
         named, takes_any, is_stock = self.signature
-        if "decoder_input_ids" in named:
+        if any(arguments.get(name) is not None for name in ("decoder_input_ids", "decoder_inputs_embeds")):
             raise ValueError(refusal(self.model, "nothing says which outputs belong to which input"))
         if is_stock:
             # Many models refuse the marks, or take position ids only to warn that they ignore them.
@@ -246,7 +247,7 @@ def _is_being_exported() -> bool:
     return torch.jit.is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)
 
 
-def _separate_in_masks(patch: Patcher) -> None:
+def _separate_in_masks(patch: Patcher, names: tuple[str, ...]) -> None:
     masking = importlib.import_module("transformers.masking_utils")
     builders = masking.AttentionMaskInterface._global_mapping
 
@@ -264,5 +265,5 @@ def _separate_in_masks(patch: Patcher) -> None:
 
         return build
 
-    for name in ("sdpa", "eager"):
+    for name in names:
         patch.set_item(builders, name, separating(builders[name]))

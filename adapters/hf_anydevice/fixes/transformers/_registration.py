@@ -18,7 +18,9 @@ def register_anydevice(modeling_utils: Any, patch: Patcher) -> None:
     has_interface = hasattr(modeling_utils, "AttentionInterface")
     (_add_to_interface if has_interface else _add_as_flash)(modeling_utils, patch)
     name = NAME if has_interface else FLASH
-    keep_samples_apart(modeling_utils, patch, lambda model, device: model.config._attn_implementation == name)
+    keep_samples_apart(
+        modeling_utils, patch, lambda model, device: model.config._attn_implementation == name, (NAME,)
+    )
 
 
 def _add_to_interface(modeling_utils: Any, patch: Patcher) -> None:

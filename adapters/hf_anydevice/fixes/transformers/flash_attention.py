@@ -59,6 +59,8 @@ def remote_code(dynamic_module_utils: Any, backend: Backend, patch: Patcher) -> 
 def flash_autocast(flash_utils: Any, backend: Backend, patch: Patcher) -> None:
     if backend.device_type == "cuda":
         raise NotNeeded("transformers asks for the autocast state of cuda, which is this device's")
+    if not backend.has_autocast:
+        raise NotNeeded("this device has no autocast")
     if not is_older("transformers", "5"):
         raise NotNeeded("transformers asks for the autocast state of the queries' device")
     from ...attention._autocast import autocast

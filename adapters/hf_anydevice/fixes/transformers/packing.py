@@ -22,4 +22,6 @@ def packed_samples(modeling_utils: Any, backend: Backend, patch: Patcher) -> Non
     from ._packed_calls import keep_samples_apart
 
     device_type = backend.device_type
-    keep_samples_apart(modeling_utils, patch, lambda model, device: device.type == device_type)
+    keep_samples_apart(
+        modeling_utils, patch, lambda model, device: device.type == device_type, ("sdpa", "eager")
+    )

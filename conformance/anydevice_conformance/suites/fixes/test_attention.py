@@ -54,6 +54,7 @@ def _model(model_type: str, implementation: str | None, **settings: Any) -> Any:
         pytest.skip(f"this release has no {model_type}")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": LONG}
+    sizes["cache_implementation"] = None  # Gemma 2's default is refused beside use_cache=False
     config = transformers.AutoConfig.for_model(
         model_type, vocab_size=_tiny.VOCABULARY, initializer_range=0.4, use_cache=False, **sizes | settings
     )
