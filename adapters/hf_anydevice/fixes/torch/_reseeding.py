@@ -92,6 +92,7 @@ def _random_operators() -> Iterator[Any]:
     for name in torch._C._dispatch_get_registrations_for_dispatch_key(_KEY):
         if name.startswith("aten::"):
             packet, _, overload = name.removeprefix("aten::").partition(".")
-            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            if torch.Tag.nondeterministic_seeded in operator.tags:
+            # A plug-in may still register a kernel for an operator that torch has dropped.
+            operator = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+            if operator is not None and torch.Tag.nondeterministic_seeded in operator.tags:
                 yield operator
