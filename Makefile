@@ -3,6 +3,9 @@ DEMO := .venv/demo
 TEST := .venv/test/bin
 SIMULATED := --simulate mps --simulate rocm --simulate mlu
 
+# The tests start hundreds of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs
 
 demo: $(DEMO)/ready
