@@ -1,6 +1,6 @@
 PYTHON ?= python3
-DEMO := .venv/demo
-TEST := .venv/test/bin
+DEMO := .venvs/demo
+TEST := .venvs/test/bin
 SIMULATED := --simulate mps --simulate rocm --simulate mlu
 
 # The tests start hundreds of interpreters, and each would compile the package again.
@@ -16,15 +16,15 @@ demo: $(DEMO)/ready
 test: lint
 	$(TEST)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-lint: .venv/test/ready
+lint: .venvs/test/ready
 	$(TEST)/ruff check
 	$(TEST)/ruff format --check
 	$(TEST)/lint-imports
 	$(TEST)/mypy
 
-docs: .venv/test/ready
+docs: .venvs/test/ready
 	$(TEST)/python tools/write_fixes_page.py
 
-.venv/%/ready: pyproject.toml tools/set_up.py $(wildcard requirements/*.txt)
-	$(PYTHON) tools/set_up.py $* .venv/$*
+.venvs/%/ready: pyproject.toml tools/set_up.py $(wildcard requirements/*.txt)
+	$(PYTHON) tools/set_up.py $* .venvs/$*
 	@touch $@

@@ -23,8 +23,7 @@ QUICK = [["deactivate", "torch"], ["torch", "deactivate", "activate"]]
 
 
 def steps_give(profile, *steps):
-    modules = " ".join(name for name in MODULES if name != "torch_mlu")
-    finished = run(SCRIPT, *steps, simulate=profile, MODULES=modules)
+    finished = run(SCRIPT, *steps, simulate=profile, MODULES=" ".join(MODULES))
     assert [
         line for line in finished.stderr.splitlines() if "hf-anydevice" in line and "simulated" not in line
     ] == []
