@@ -17,7 +17,6 @@ from typing import Literal, NamedTuple
 
 import torch
 from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -141,19 +140,24 @@ def memory_ratio(case: str, measure: str, over: int | None, under: int | None, g
     return Figure(case, measure, over / under, goal, True, f"{over / 2**20:.0f} / {under / 2**20:.0f} MiB")
 
 
-def causal(meter: Meter) -> Iterator[Figure]:
+def against_math(meter: Meter) -> Iterator[Figure]:
     tiled = ours("causal", TOKENS, meter.device, tiled=True)
-    math, default = sdpa("causal", TOKENS, meter.device, math=True), sdpa("causal", TOKENS, meter.device)
+    math = sdpa("causal", TOKENS, meter.device, math=True)
     yield time_ratio("tiled, causal", "speed against math SDPA", *meter.times(math, tiled), 3.5)
     yield memory_ratio(
         "tiled, causal", "memory against math SDPA", *map(meter.peak_bytes, (tiled, math)), 0.1
     )
+
+
+def against_default(meter: Meter) -> Iterator[Figure]:
+    default, tiled = sdpa("causal", TOKENS, meter.device), ours("causal", TOKENS, meter.device, tiled=True)
     yield time_ratio("tiled, causal", "speed against default SDPA", *meter.times(default, tiled), 0.87)
 
 
 def automatic(meter: Meter) -> Iterator[Figure]:
     for tokens in (TOKENS, 128):
-        rivals = [sdpa("causal", tokens, meter.device, math) for math in (False, True)]
+        # Math SDPA can win only on short inputs.
+        rivals = [sdpa("causal", tokens, meter.device, math) for math in {False, tokens < TOKENS}]
         fastest = min(rivals, key=meter.time_of)
         times = meter.times(fastest, ours("causal", tokens, meter.device))
         yield time_ratio(f"automatic, causal, {tokens}", "speed against the fastest SDPA", *times, 0.97)
@@ -175,13 +179,16 @@ def tenfold_time(meter: Meter) -> Iterator[Figure]:
 
 
 def tenfold_memory(meter: Meter) -> Iterator[Figure]:
-    for pattern in ("causal", "window", "packed"):
-        peaks = [meter.peak_bytes(ours(pattern, n, meter.device, tiled=True)) for n in (10 * TOKENS, TOKENS)]
-        yield memory_ratio(f"tiled, {pattern}", "memory at ten times the length", *peaks, 11)
+    # Causal time is quadratic, so that case starts shorter.
+    starts: dict[Pattern, int] = {"causal": TOKENS // 4, "window": TOKENS, "packed": TOKENS}
+    for pattern, tokens in starts.items():
+        peaks = [meter.peak_bytes(ours(pattern, n, meter.device, tiled=True)) for n in (10 * tokens, tokens)]
+        yield memory_ratio(f"tiled, {pattern}, {tokens}", "memory at ten times the length", *peaks, 11)
 
 
 GROUPS: dict[str, Callable[[Meter], Iterator[Figure]]] = {
-    "causal": causal,
+    "math": against_math,
+    "fused": against_default,
     "automatic": automatic,
     "window": partial(against_a_mask, "window", 6),
     "packed": partial(against_a_mask, "packed", 14),
@@ -190,18 +197,13 @@ GROUPS: dict[str, Callable[[Meter], Iterator[Figure]]] = {
 }
 
 
-def tabulate(figures: list[Figure], title: str) -> Table:
-    table = Table("case", "measure", "ratio", "goal", "", "from", title=title)
-    for figure in figures:
-        table.add_row(
-            figure.case,
-            figure.measure,
-            "-" if figure.ratio is None else f"{figure.ratio:#.3g}",
-            f"{'<=' if figure.at_most else '>='} {figure.goal}",
-            "not measured" if figure.ratio is None else "[red]missed" if figure.missed else "[green]met",
-            figure.detail,
-        )
-    return table
+def describe(figure: Figure) -> str:
+    subject = f"{figure.case:<25}{figure.measure:<33}"
+    if figure.ratio is None:
+        return f"{subject}not measured"
+    goal = f"{'<=' if figure.at_most else '>='} {figure.goal}"
+    verdict = "[red]missed[/]" if figure.missed else "[green]met   [/]"
+    return f"{subject}{figure.ratio:<#8.3g}{goal:<9}{verdict}  {figure.detail}"
 
 
 def main() -> int:
@@ -221,8 +223,12 @@ def main() -> int:
     if os.environ.get("HF_ANYDEVICE_SIMULATE"):
         console.print("HF_ANYDEVICE_SIMULATE is set: times on a simulated device mean nothing.")
     meter = Meter(device, arguments.seconds)
-    figures = [figure for name in arguments.only or GROUPS for figure in GROUPS[name](meter)]
-    console.print(tabulate(figures, f"{device}, torch {torch.__version__}, one thread, {TOKENS} tokens"))
+    console.print(f"{device}, torch {torch.__version__}, one thread, {TOKENS} tokens")
+    figures = []
+    for name in arguments.only or GROUPS:
+        for figure in GROUPS[name](meter):
+            console.print(describe(figure), highlight=False)  # at once: a whole run takes minutes
+            figures.append(figure)
     return int(any(figure.missed for figure in figures))
 
 

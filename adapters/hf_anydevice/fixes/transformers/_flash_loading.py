@@ -155,9 +155,20 @@ def _serve_attention_classes(modeling_utils: Any, flash_utils: Any, patch: Patch
         if not hasattr(flash_utils, "flash_attn_func"):
             _flash_imports.invite(flash_utils, patch)
             patch.set(flash_utils, "unpad_input", lambda *tensors: bert_padding.unpad_input(*tensors)[:4])
+            patch.around(flash_utils, "_upad_input")(_check_mask_length)
             for name in ("flash_attn_func", "flash_attn_varlen_func"):
                 patch.set(flash_utils, name, _with_eager_window(getattr(attention, name)))
         _invite_modules(type(model), patch)
+
+
+def _check_mask_length(unpad: Original, query: Any, key: Any, value: Any, mask: Any, *rest: Any) -> Any:
+    """Whisper and Gemma 2 cut the mask short in these releases, which would pick the wrong keys."""
+    if mask.shape[-1] != key.shape[1]:
+        raise ValueError(
+            f"this model gave flash attention a padding mask for {mask.shape[-1]} of its {key.shape[1]} keys. "
+            'Upgrade transformers, or load it with attn_implementation="sdpa".'
+        )
+    return unpad(query, key, value, mask, *rest)
 
 
 def _with_eager_window(function: Original) -> Original:
