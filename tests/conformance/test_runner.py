@@ -173,7 +173,7 @@ def test_a_run_goes_on_after_a_kill_and_after_ctrl_c(checkout):
     [path] = (root / "out").glob("*.json")
     unfinished = results.read(path)
     assert not unfinished.finished
-    assert [str(test.stock.status) for test in unfinished.tests] == ["pass", "pass", "not run", "not run"]
+    assert [str(test.patched.status) for test in unfinished.tests] == ["pass", "pass", "not run", "not run"]
 
     finished = run(*arguments, status=1)
     assert len(ran(root)) == len(set(ran(root))) == 4 * 3

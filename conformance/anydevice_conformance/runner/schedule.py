@@ -53,8 +53,9 @@ class Schedule:
         jobs: int,
         timeout: float,
     ) -> None:
+        # Patched comes first: it decides most verdicts, so an interrupted run tells more.
         lanes = [Lane(None, "cpu")]
-        lanes += [Lane(device, mode) for device in devices for mode in ("stock", "patched")]
+        lanes += [Lane(device, mode) for mode in ("patched", "stock") for device in devices]
         self._work = [(lane, part) for part in parts for lane in lanes if lane.takes(part)]
         self._journal, self._progress, self._jobs, self._timeout = journal, progress, jobs, timeout
         self._stop = threading.Event()
