@@ -51,6 +51,10 @@ class Generic(Backend):
         return not probes.has_fallback()
 
     @property
+    def has_autocast(self) -> bool:  # type: ignore[override]
+        return probes.has_autocast()
+
+    @property
     def pins_memory(self) -> bool:  # type: ignore[override]
         """Unlike the other attributes, this one may start the driver."""
         return probes.pins_memory()
@@ -121,7 +125,7 @@ class Generic(Backend):
 
     def why_no_autocast(self, dtype: torch.dtype) -> str | None:
         name = str(dtype).removeprefix("torch.")
-        if not probes.has_autocast():
+        if not self.has_autocast:
             return f"the {self.device_type} plug-in has no autocast"
         if dtype not in self.autocast_dtypes():
             return f"the {self.device_type} plug-in has no {name} on {self.description()}"
