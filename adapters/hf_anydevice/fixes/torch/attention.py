@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Original, Patcher, fix
@@ -52,7 +53,15 @@ def _route(torch: Any, backend: Backend, patch: Patcher, choose: Callable[[Any],
         out = None if call is None else serve(original, call)
         return original(*arguments, **options) if out is None else out
 
+    _make_dynamo_look_again()
+    patch.on_undo(_make_dynamo_look_again)
     # TorchScript knows the function by identity, and has no source to compile in its place.
     torch.jit._builtins._register_builtin(
         torch.nn.functional.scaled_dot_product_attention, "aten::scaled_dot_product_attention"
     )
+
+
+def _make_dynamo_look_again() -> None:
+    """It lists torch's functions by identity, once, and cannot trace one that is not on the list."""
+    if list_rules := getattr(sys.modules.get("torch._dynamo.trace_rules"), "get_torch_obj_rule_map", None):
+        list_rules.cache_clear()

@@ -165,7 +165,7 @@ def _check_mask_length(unpad: Original, query: Any, key: Any, value: Any, mask: 
     """Whisper and Gemma 2 cut the mask short in these releases, which would pick the wrong keys."""
     if mask.shape[-1] != key.shape[1]:
         raise ValueError(
-            f"this model gave flash attention a padding mask for {mask.shape[-1]} of its {key.shape[1]} keys. "
+            f"flash attention got a padding mask for {mask.shape[-1]} of its {key.shape[1]} keys. "
             'Upgrade transformers, or load it with attn_implementation="sdpa".'
         )
     return unpad(query, key, value, mask, *rest)
