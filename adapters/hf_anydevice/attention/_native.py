@@ -12,7 +12,7 @@ from ._problem import Band, Options
 
 # A dense mask is quadratic and SDPA skips nothing under it, so it pays only for few queries.
 _MOST_QUERIES_UNDER_A_MASK = 256
-_UNFUSED = (int(SDPBackend.MATH), int(SDPBackend.ERROR))
+_UNFUSED = (SDPBackend.MATH.value, SDPBackend.ERROR.value)
 
 
 def what_sdpa_lacks(options: Options) -> str | None:

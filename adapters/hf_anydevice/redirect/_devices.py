@@ -24,7 +24,7 @@ class Devices:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.type = backend.device_type
+        self.type: str = backend.device_type
         # The answers so far. Hot paths look here first, because a call would double their cost.
         self.known: dict[Any, Any] = {}
         self._is_translating = True

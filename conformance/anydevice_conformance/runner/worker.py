@@ -159,7 +159,7 @@ def _hide_mps() -> None:
     import torch
 
     for module in (torch.backends.mps, torch.mps, getattr(torch, "accelerator", torch.mps)):
-        module.is_available = lambda: False  # type: ignore[attr-defined]
+        module.is_available = lambda: False  # type: ignore[union-attr]
 
 
 def main(suite: str, root: str, *pytest_arguments: str) -> int:

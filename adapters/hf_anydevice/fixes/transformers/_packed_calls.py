@@ -63,7 +63,7 @@ def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies, ma
     base = modeling_utils.PreTrainedModel
     previous = vars(base).get("__init_subclass__")
 
-    def __init_subclass__(cls: Any, **options: Any) -> None:
+    def __init_subclass__(cls: Any, /, **options: Any) -> None:
         (previous.__get__(None, cls) if previous else super(base, cls).__init_subclass__)(**options)
         _guard(cls, base, patch, applies)
 
@@ -74,7 +74,7 @@ def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies, ma
         _separate_in_masks(patch, masks)
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     for child in cls.__subclasses__():
         yield child
         yield from _subclasses(child)

@@ -84,7 +84,8 @@ def build(model_class: Any, style: Style) -> Any:
 
 
 def _changes(config: Any, style: Style) -> dict[str, Any]:
-    accepted = {name for base in type(config).__mro__ for name in inspect.signature(base.__init__).parameters}
+    bases: tuple[Any, ...] = type(config).__mro__
+    accepted = {name for base in bases for name in inspect.signature(base.__init__).parameters}
     ceilings = _ceilings(config, style)
     changes: dict[str, Any] = {}
     for name, value in vars(config).items():

@@ -126,7 +126,7 @@ def _reference(name: str) -> Reference:
     scratch = os.environ.get("ANYDEVICE_CONFORMANCE_SCRATCH")
     note = Path(scratch, name) if scratch else None
     answer = note.read_text(encoding="utf-8") if note and note.exists() else None
-    if answer in _small.Style.__members__:
+    if answer and answer in _small.Style.__members__:
         found = _search(name, [_small.Style[answer]])
         assert isinstance(found, Reference), f"it ran on the CPU in another process, but not here: {found}"
         return found

@@ -52,7 +52,12 @@ def on_an_accelerator(device: torch.device) -> None:
 def _model(model_type: str, implementation: str | None, **settings: Any) -> Any:
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this release has no {model_type}")
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
+    sizes: dict[str, Any] = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 2,
+        "head_dim": 8,
+    }
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": LONG}
     sizes["cache_implementation"] = None  # Gemma 2's default is refused beside use_cache=False
     config = transformers.AutoConfig.for_model(
@@ -171,7 +176,7 @@ def test_long_sdpa_training_keeps_no_score_matrix(device: torch.device) -> None:
     expected = scaled_dot_product_attention(on_cpu, on_cpu, on_cpu, is_causal=True)
     assert largest < 1024**2
     _assert_close(out, expected.detach())
-    _assert_close(*torch.autograd.grad(out.sum(), states), *torch.autograd.grad(expected.sum(), on_cpu))
+    _assert_close(torch.autograd.grad(out.sum(), states)[0], torch.autograd.grad(expected.sum(), on_cpu)[0])
 
 
 @pytest.mark.fix("attention-masks")

@@ -39,7 +39,7 @@ def for_fine_tuning(folder: Path, device: torch.device) -> Any:
     return model
 
 
-def learned(model: Any) -> list[torch.nn.Parameter]:
+def learned(model: Any) -> list[Any]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
@@ -111,7 +111,7 @@ def test_resumes_as_if_never_stopped(folder: Path, device: torch.device, tmp_pat
 
 def allowing_numpy_arrays() -> Any:
     reconstruct = numpy.empty(0).__reduce__()[0]
-    types = [reconstruct, numpy.ndarray, numpy.dtype, type(numpy.dtype(numpy.uint32))]
+    types: list[Any] = [reconstruct, numpy.ndarray, numpy.dtype, type(numpy.dtype(numpy.uint32))]
     return torch.serialization.safe_globals(types) if torch.__version__ >= "2.6" else contextlib.nullcontext()
 
 
