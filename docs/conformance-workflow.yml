@@ -1,4 +1,5 @@
-# Copy to .github/workflows/conformance.yml, and set Settings > Pages > Source to "GitHub Actions".
+# In a fork of hf-anydevice, copy this to .github/workflows/conformance.yml, and set
+# Settings > Pages > Source to "GitHub Actions".
 # It needs a self-hosted runner with your device, whose `python` has your build of torch and its plug-in.
 name: conformance
 
@@ -29,7 +30,7 @@ jobs:
       - name: Install beside the machine's torch
         run: |
           python -m venv --system-site-packages .venv
-          .venv/bin/pip install "hf-anydevice[conformance]" ${{ matrix.packages }}
+          .venv/bin/pip install ".[conformance]" ${{ matrix.packages }}
       - name: Run every suite
         # Add `--known-failures known-failures.toml` once you keep a list.
         run: .venv/bin/hf-anydevice conformance run --suite all --out results/${{ matrix.line }}
@@ -48,6 +49,7 @@ jobs:
       id-token: write
     environment: github-pages
     steps:
+      - uses: actions/checkout@v4
       - uses: actions/download-artifact@v4
         with:
           pattern: results-*
@@ -58,7 +60,7 @@ jobs:
           python-version: "3.12"
       - name: Build the dashboard, which needs no torch
         run: |
-          pip install hf-anydevice jinja2 msgspec
+          pip install . jinja2 msgspec
           hf-anydevice conformance report results --out site
       - uses: actions/upload-pages-artifact@v3
         with:
