@@ -1,6 +1,7 @@
 """Runs code in a fresh interpreter: a simulated device, like a real one, is chosen before torch loads."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,11 @@ def environment(simulate=None, **variables):
     if simulate and simulate.startswith("rocm"):
         chosen["USE_HUB_KERNELS"] = "0"  # no simulated card could run AMD's Hub kernels
     return {**inherited, "OMP_NUM_THREADS": "1", **chosen, **variables}
+
+
+def heed_ctrl_c():
+    """A `preexec_fn`. The children of a shell's background job would ignore SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def run(*arguments, simulate=None, status=0, cwd=None, **variables):

@@ -17,7 +17,7 @@ from anydevice_conformance import printing, results, runner
 from anydevice_conformance.errors import ConformanceError
 from anydevice_conformance.runner import catalogue
 from anydevice_conformance.runner.attribution import find_fix
-from interpreters import environment, run, run_code
+from interpreters import environment, heed_ctrl_c, run, run_code
 
 COMMAND = ["-m", "hf_anydevice.cli", "conformance", "run"]
 PREAMBLE = """\
@@ -161,7 +161,7 @@ def test_a_run_goes_on_after_a_kill_and_after_ctrl_c(checkout):
         ("interrupt", signal.SIGINT, 130),
     ):
         with subprocess.Popen(
-            [sys.executable, *arguments], env=environment(), start_new_session=True
+            [sys.executable, *arguments], env=environment(), start_new_session=True, preexec_fn=heed_ctrl_c
         ) as process:
             wait_until(lambda: (root / "tests" / name).exists() or process.poll() is not None)  # noqa: B023
             workers = psutil.Process(process.pid).children()

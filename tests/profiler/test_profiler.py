@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from interpreters import environment, run
+from interpreters import environment, heed_ctrl_c, run
 
 HERE = Path(__file__).parent
 PROFILE = "-m", "hf_anydevice.cli", "run", "--profile"
@@ -76,7 +76,7 @@ def test_report_after_ctrl_c(tmp_path):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job has it ignored
+        preexec_fn=heed_ctrl_c,
     ) as process:
         assert process.stdout.readline() == "done\n"
         process.send_signal(signal.SIGINT)
