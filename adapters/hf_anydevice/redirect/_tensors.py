@@ -66,15 +66,20 @@ def _factory(stock: Original, devices: Devices) -> Callable[..., Any]:
     cannot_pin = not devices.backend.pins_memory
     known = devices.known
 
-    def factory(*arguments: Any, device: Any = None, **options: Any) -> Any:
+    # Naming the common keywords spares a dictionary to fill and to copy.
+    def factory(*arguments: Any, device: Any = None, dtype: Any = _NOTHING, **options: Any) -> Any:
         if device is None and not options:
-            return stock(*arguments)
+            return stock(*arguments) if dtype is _NOTHING else stock(*arguments, dtype=dtype)
         try:
             device = known[device]
         except KeyError:
             device = devices[device]
         if not options:
-            return stock(*arguments, device=device)
+            if dtype is _NOTHING:
+                return stock(*arguments, device=device)
+            return stock(*arguments, device=device, dtype=dtype)
+        if dtype is not _NOTHING:
+            options["dtype"] = dtype
         if device is not None:
             options["device"] = device
         if cannot_pin and "pin_memory" in options and options.pop("pin_memory"):
@@ -90,7 +95,13 @@ def _redirect_moves(devices: Devices, patch: Patcher) -> None:
     # CUDA keeps the source of a non-blocking copy alive. Where the device does not, the copy must block.
     must_block = not devices.backend.copies_safely_without_blocking
 
-    def to(self: Tensor, target: Any = _NOTHING, /, *more: Any, **options: Any) -> Tensor:
+    def to(
+        self: Tensor, target: Any = _NOTHING, /, *more: Any, dtype: Any = _NOTHING, **options: Any
+    ) -> Tensor:
+        if dtype is not _NOTHING:
+            if target is _NOTHING and not options:
+                return stock_to(self, dtype=dtype)
+            options["dtype"] = dtype
         if target is _NOTHING:
             if "device" in options:
                 options["device"] = known.get(options["device"]) or devices[options["device"]]
