@@ -60,6 +60,13 @@ def test_memory_runs_out_at_the_high_watermark():
         mebibytes(2, "mps")
 
 
+@pytest.mark.simulate("mps,memory=20MiB")
+def test_a_limit_set_before_the_first_tensor_holds():
+    torch.mps.set_per_process_memory_fraction(0.1)
+    with pytest.raises(RuntimeError, match=r"max allowed: 2\.00 MiB"):
+        mebibytes(3, "mps")
+
+
 @pytest.mark.simulate("mps,memory=10MiB,max_buffer=4MiB", **{HIGH: "0.0"})
 def test_one_buffer_has_a_limit_even_when_memory_has_none():
     held = [mebibytes(3, "mps") for _ in range(8)]

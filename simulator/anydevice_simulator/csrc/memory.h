@@ -96,10 +96,12 @@ inline double read_mps_limit() {
   return high;
 }
 
+// Not at import: a script may set the variables after that. Not in the template, which would repeat it.
+inline void start_mps_allocator() { [[maybe_unused]] static const double once = ledgers->fraction = read_mps_limit(); }
+
 template <class Action>
 auto with_ledger(int64_t index, Action action) {
-  // Once, when the allocator starts: a script may set the variables after importing torch.
-  if (machine.is_mps()) [[maybe_unused]] static const double limit = ledgers->fraction = read_mps_limit();
+  if (machine.is_mps()) start_mps_allocator();
   Ledger& ledger = ledgers[card_or_current(index)];
   std::lock_guard lock(memory_mutex);
   return action(ledger);
