@@ -101,6 +101,18 @@ def test_in_parallel_each_chosen_test_runs_once_and_the_cpu_is_shared(checkout):
     assert len(ran(root)) == len(set(ran(root))) == 4 * 5
 
 
+def test_tests_find_the_commands_of_an_environment_that_is_not_activated(checkout, monkeypatch):
+    monkeypatch.setenv("PATH", os.defpath)
+    root = checkout(
+        test_hooks="""
+        import shutil, sys
+        def test_it(): assert shutil.which("accelerate").startswith(sys.prefix)
+        """
+    )
+    [tests] = run_without_torch(root)
+    assert tests["test_it"].patched.status is results.Status.PASS
+
+
 def test_a_checkout_of_transformers_brings_its_own_tests(checkout):
     root = checkout("transformers", **{"utils/test_cache_utils": "def test_a(): pass\ndef test_ab(): pass"})
     wanted = "transformers/tests/utils/test_cache_utils.py::test_a"

@@ -7,6 +7,7 @@ import os
 import platform
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Sequence
 
 import msgspec
@@ -61,6 +62,8 @@ def variables(device: Device | None, mode: Mode, suite: str) -> dict[str, str]:
         "HF_ANYDEVICE": str(int(mode == "patched")),
         "ANYDEVICE_CONFORMANCE_DEVICE": device.torch_type if device else "cpu",
         "TRANSFORMERS_TEST_DEVICE": device.torch_type if device else "cpu",
+        # Upstream's tests call `accelerate` by name, and this Python's environment may not be activated.
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
     }
     if device is None:
         return _inherited() | own | dict.fromkeys(_VISIBLE_DEVICES, "")
