@@ -19,7 +19,7 @@ from .._problem import Band
 
 # A CPU wants the two tiles of the backward pass to stay in a core's cache.
 _CPU_TILE_BYTES = 2**20
-_CPU_SLAB_BYTES = 2**24
+_CPU_SLAB_BYTES = 2**25
 _CPU_ROWS = 256
 _CPU_NARROWEST_BAND_ROWS = 64
 # A device wants few calls, so its tiles are as large as its memory comfortably allows.
