@@ -5,6 +5,7 @@ Usage: python -m anydevice_conformance.runner.worker SUITE ROOT PYTEST_ARGUMENTâ
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import gc
 import os
@@ -80,6 +81,7 @@ class _Plugin:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {f"{self._file_id(item)}::{item.nodeid.partition('::')[2]}": item for item in session.items}
         cases = [Case(test_id, _feature(item)) for test_id, item in items.items()]
+        _remove_rewritten_bytecode()
         self._channel.send(Collected(cases, self._files))
         while True:
             request = self._channel.requests.get()
@@ -121,6 +123,13 @@ class _Plugin:
         marked = {name for marker in item.iter_markers("fix") for name in marker.args}
         failed = {status.name: status.reason for status in statuses if status.state == "failed"}
         return Ran(_outcome(self._reports), applied, tuple(sorted(marked.intersection(applied))), failed)
+
+
+def _remove_rewritten_bytecode() -> None:
+    """pytest caches it among our installed suites, under names that pip's uninstall would leave behind."""
+    for cached in Path(__file__).parents[1].glob("suites/**/*-pytest-*.pyc"):
+        with contextlib.suppress(OSError):
+            cached.unlink()
 
 
 def _feature(item: pytest.Item) -> str:
