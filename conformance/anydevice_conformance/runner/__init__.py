@@ -12,7 +12,7 @@ from rich.console import Console
 from .. import results, upstream
 from ..errors import ConformanceError
 from ..expectations import Expectations
-from ..results import FAILING, NOT_RUN, Device, Environment, Result, Status, Test
+from ..results import FAILING, NOT_RUN, Device, Environment, Kind, Result, Status, Test
 from . import catalogue, targets
 from .catalogue import Part
 from .journal import Journal
@@ -39,10 +39,11 @@ def run(options: Options, console: Console) -> dict[Path, Result]:
     checkouts = upstream.by_library(options.checkouts)
     console.print("Starting the devices. A simulated one is compiled the first time, which takes a while.")
     devices = targets.find(options.profiles)
+    in_software = any(device.kind is Kind.SOFTWARE for device in devices)
     parts = [
         part
         for suite in suites
-        for part in catalogue.prepare(suite, checkouts, options.keywords, options.tests)
+        for part in catalogue.prepare(suite, checkouts, options.keywords, options.tests, in_software)
     ]
     return run_parts(parts, devices, options, console)
 

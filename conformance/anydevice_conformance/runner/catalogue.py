@@ -93,7 +93,11 @@ def _upstream(library: str, files: Sequence[str], checkouts: Mapping[str, Path])
 def _smoke(checkouts: Mapping[str, Path]) -> list[Part]:
     if folder := pretrained.download():
         return [_own("smoke", {pretrained.VARIABLE: str(folder)})]
-    note = f"{pretrained.NAME} could not be downloaded (no network?), so smoke used a small random model."
+    return _small_smoke("could not be downloaded (no network?)")
+
+
+def _small_smoke(reason: str) -> list[Part]:
+    note = f"{pretrained.NAME} {reason}, so smoke used a small random model."
     return [_own("smoke", {pretrained.VARIABLE: ""}, (note,))]
 
 
@@ -123,10 +127,16 @@ def choose(suites: Sequence[str], tests: Sequence[str]) -> list[str]:
     return [suite for suite in _SUITES if suite in names or "all" in names]
 
 
-def prepare(suite: str, checkouts: Mapping[str, Path], keywords: str, tests: Sequence[str]) -> list[Part]:
+def prepare(
+    suite: str, checkouts: Mapping[str, Path], keywords: str, tests: Sequence[str], in_software: bool = False
+) -> list[Part]:
     """Downloads what the suite needs. Files that hold none of `tests` are left out."""
+    if suite == "smoke" and in_software:
+        whole = _small_smoke("takes minutes a step on a software renderer")
+    else:
+        whole = _SUITES[suite](checkouts)
     parts = []
-    for part in _SUITES[suite](checkouts):
+    for part in whole:
         files = tuple(
             file
             for file in part.files
