@@ -25,18 +25,19 @@ def page_data(columns: Sequence[Column]) -> dict[str, Any]:
     ids = [test_id for groups in by_suite.values() for group in groups.values() for test_id in group]
     texts = {"": 0}
 
-    def cell(test: Test | None) -> list[int] | None:
+    def cell(test: Test | None) -> tuple[int, ...] | None:
         """Three statuses, the verdict, three messages, the fixes, the reason: see the script's constants."""
         if test is None:
             return None
         outcomes = (test.cpu, test.stock, test.patched)
         strings = [outcome.message for outcome in outcomes]
         strings += [", ".join(test.mended_by), test.known.reason if test.known else ""]
-        return [
+        # The garbage collector stops walking a tuple of numbers, and never a list.
+        return (
             *(_STATUSES[outcome.status] for outcome in outcomes),
             _VERDICTS[test.verdict],
             *(texts.setdefault(string, len(texts)) for string in strings),
-        ]
+        )
 
     return {
         "statuses": list(Status),
