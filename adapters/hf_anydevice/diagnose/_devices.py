@@ -8,10 +8,8 @@ from .. import backends
 
 
 def name_of(device: torch.device) -> str:
-    if isinstance(backend := backends.for_device(device), backends.Generic):
+    if (backend := backends.for_device(device)) is not None:
         return backend.description()
-    if device.type == "mps" and hasattr(torch.backends.mps, "get_name"):
-        return torch.backends.mps.get_name()
     runtime = getattr(torch, device.type)
     return runtime.get_device_name(device.index or 0) if hasattr(runtime, "get_device_name") else device.type
 

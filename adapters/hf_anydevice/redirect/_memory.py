@@ -135,9 +135,8 @@ def catch_out_of_memory(backend: Backend, patch: Patcher) -> None:
     stock: Original = vars(torch)["__getattr__"]
 
     def find(name: str) -> Any:
-        if (
-            name in torch._deprecated_attrs
-        ):  # torch mutes its own uses by the caller's module, which is now this
+        # torch mutes its own uses of these by the caller's module, which is now this one.
+        if name in torch._deprecated_attrs:
             return torch._deprecated_attrs[name]()
         if name != "OutOfMemoryError":
             return stock(name)

@@ -185,9 +185,8 @@ def _supply_data_parallel() -> None:
     def gather(parts: Sequence[Tensor], dim: int, card: int | None) -> Tensor:
         return torch.cat([part.cpu() if card == -1 else part.cuda(card) for part in parts], dim)
 
-    assign(
-        torch.cuda.nccl, is_available=lambda tensors: False
-    )  # its sums then go by copies, without a warning
+    # Its sums then go by copies, without a warning.
+    assign(torch.cuda.nccl, is_available=lambda tensors: False)
     assign(
         torch._C,
         _scatter=scatter,

@@ -19,6 +19,7 @@ from ... import backends
 from ..._messages import warn
 from ...fixes.torch import _fallback
 from ...patching import Original, Patcher
+from .._simulation import is_simulated
 from . import Request
 from ._findings import find
 from ._recorder import Recorder
@@ -57,10 +58,9 @@ class Session:
             device = self._backend.name
         else:
             findings = [finding for finding in findings if finding.kind != "model-on-cpu"]
-        is_simulated = bool(os.environ.get("HF_ANYDEVICE_SIMULATE", "").strip())
         seconds = perf_counter() - self._started
         return Report(
-            device, is_simulated, seconds, tallies.steps, tallies.device_calls, tallies.peak_bytes, findings
+            device, is_simulated(), seconds, tallies.steps, tallies.device_calls, tallies.peak_bytes, findings
         )
 
     def start_until_exit(self) -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _SOURCE = "https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/utils"
 # What both libraries leave a single numbered card for the model; the rest is for activations.
-_SHARE_FOR_WEIGHTS = 0.9
+SHARE_FOR_WEIGHTS = 0.9
 
 
 @fix(
@@ -88,7 +88,7 @@ def device_map_shared_memory(module: Any, backend: Backend, patch: Patcher) -> N
         ) -> Any:
             limits = original(model, max_memory, *rest, **options)
             if max_memory is None and key in limits:
-                limits[key] = int(limits[key] * _SHARE_FOR_WEIGHTS)
+                limits[key] = int(limits[key] * SHARE_FOR_WEIGHTS)
             return limits
 
 

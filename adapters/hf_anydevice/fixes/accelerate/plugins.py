@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any
 from ..._messages import warn_once
 from ...patching import NotNeeded, Original, Patcher, fix, mentions
 from .._plugins import DEVICES, imported_plugin
+from .memory import SHARE_FOR_WEIGHTS
 
 if TYPE_CHECKING:
     from ...backends import Backend, Generic
 
 _SOURCE = "https://github.com/huggingface/accelerate/blob/main/src/accelerate"
-# The share of one card's memory that accelerate gives to the weights.
-_SHARE_FOR_WEIGHTS = 0.9
 
 
 @fix(
@@ -96,7 +95,7 @@ def offer_the_plugins_memory(modeling: Any, backend: Backend, patch: Patcher) ->
     ) -> Any:
         rooms = original(model, max_memory, *rest, **options)
         if max_memory is None and plugin.is_available():
-            rooms.update({card: int(rooms[card] * _SHARE_FOR_WEIGHTS) for card in plugin.cards})
+            rooms.update({card: int(rooms[card] * SHARE_FOR_WEIGHTS) for card in plugin.cards})
         return rooms
 
 

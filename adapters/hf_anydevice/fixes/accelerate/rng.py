@@ -53,9 +53,8 @@ def accelerator_resume_rng(checkpointing: Any, backend: Backend, patch: Patcher)
     def load(original: Original, *arguments: Any, **options: Any) -> Any:
         overrides = original(*arguments, **options)
         if (path := states_file(original, arguments, options)) and path.is_file():
-            saved = getattr(checkpointing, "load", torch.load)(
-                path
-            )  # as restricted as accelerate's own reading
+            # As restricted as accelerate's own reading of it.
+            saved = getattr(checkpointing, "load", torch.load)(path)
             _generators.restore(saved, path, backend, upstream_key)
         return overrides
 

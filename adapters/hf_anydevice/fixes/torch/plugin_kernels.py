@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Patcher, fix
 from .._plugins import imported_plugin
+from ._kernels import aten_library
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -28,8 +29,7 @@ def avoid_faulty_kernels(torch: Any, backend: Backend, patch: Patcher) -> None:
     from ...backends import probes
     from ._faulty_kernels import KERNELS
 
-    library = torch.library.Library("aten", "IMPL")
-    patch.on_undo(library._destroy)
+    library = aten_library(torch, patch)
     # The plug-in's kernels are those of the `out=` forms, so they stay in place and can still be called.
     for name, kernel in KERNELS.items():
         if not probes.has_kernel(name):
@@ -65,6 +65,5 @@ def keep_parameters_on_move(torch: Any, backend: Backend, patch: Patcher) -> Non
     def can_swap_data(tensor: Any, other: Any) -> bool:
         return (is_plain(tensor) and is_plain(other)) or operator.decompose(tensor, other)
 
-    library = torch.library.Library("aten", "IMPL")
-    patch.on_undo(library._destroy)
+    library = aten_library(torch, patch)
     library.impl(operator, can_swap_data, "PrivateUse1")

@@ -147,9 +147,8 @@ class _WideOnCpu(TorchFunctionMode):
         if tensor.dtype not in _NARROW:
             return tensor.to(home)
         if tensor not in self.homes and any(tensor is value for value in inputs):
-            tensor = (
-                tensor.clone()
-            )  # `constant.to(device)` must not turn the caller's own tensor into a stand-in
+            # `constant.to(device)` must not turn the caller's own tensor into a stand-in.
+            tensor = tensor.clone()
         self.homes[tensor] = home
         return tensor
 
