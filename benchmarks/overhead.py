@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import compileall
 import json
+import operator
 import os
 import resource
 import shutil
@@ -18,6 +19,7 @@ import sysconfig
 import tempfile
 import venv
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import hf_anydevice
@@ -77,15 +79,19 @@ def environment_with(folder: Path, package: str | None) -> Path:
 
 
 def trainer_import(profile: str, rounds: int) -> Figure:
-    def seconds(fixes: str) -> float:
-        code = "import os; from transformers import Trainer; os._exit(0)"
-        return processor_seconds(sys.executable, code, HF_ANYDEVICE=fixes, HF_ANYDEVICE_SIMULATE=profile)
-
-    patched, stock = map(min, zip(*[(seconds("1"), seconds("0")) for _ in range(rounds)], strict=True))
-    return (
-        f"{profile}: importing Trainer, {patched / stock:.3f} times stock (goal: 1.03)",
-        patched / stock <= 1.03,
+    """Both sides share one core at once: over the seconds that an import takes, a machine's speed drifts."""
+    core = min(os.sched_getaffinity(0))
+    code = (
+        f"import os, time; os.sched_setaffinity(0, [{core}]); from transformers import Trainer; "
+        "print(time.process_time(), flush=True); os._exit(0)"
     )
+
+    def seconds(fixes: str) -> float:
+        return float(run(sys.executable, code, HF_ANYDEVICE=fixes, HF_ANYDEVICE_SIMULATE=profile))
+
+    with ThreadPoolExecutor(2) as pool:
+        ratio = statistics.median(operator.truediv(*pool.map(seconds, "10")) for _ in range(rounds))
+    return f"{profile}: importing Trainer, {ratio:.3f} times stock (goal: 1.03)", ratio <= 1.03
 
 
 def training_step(profile: str) -> Figure:
@@ -97,9 +103,9 @@ def training_step(profile: str) -> Figure:
     return f"{profile}: a Trainer step, {counts}", patched[0] <= stock[0] and patched[1] <= stock[1]
 
 
-def processor_seconds(python: Path | str, code: str, **variables: str) -> float:
+def processor_seconds(python: Path, code: str) -> float:
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    run(python, code, **variables)
+    run(python, code)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
