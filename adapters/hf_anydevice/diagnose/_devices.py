@@ -15,7 +15,7 @@ def name_of(device: torch.device) -> str:
 
 
 def synchronize(device: torch.device) -> None:
-    if isinstance(backend := backends.for_device(device), backends.Generic):
+    if (backend := backends.for_device(device)) is not None:
         backend.synchronize()
     elif device.type != "cpu":
         getattr(torch, device.type).synchronize()
