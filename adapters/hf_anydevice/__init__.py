@@ -17,23 +17,27 @@ __all__ = ["activate", "attention", "deactivate", "device", "register_attention"
 
 def activate() -> None:
     """Apply the fixes that this machine needs: now, or when their library is imported."""
-    from . import _activation
+    from . import _boot
 
-    _activation.activate()
+    _boot.start()
+    _boot.activation().activate()
 
 
 def deactivate() -> None:
     """Put back everything that the fixes replaced, and apply no more of them."""
-    from . import _activation
+    from . import _boot
 
-    _activation.deactivate()
+    _boot.activation().deactivate()
 
 
 def status() -> "list[FixStatus]":
-    """Each fix's `name`, its `state` (applied, not needed, waiting, skipped or failed) and the `reason`."""
-    from . import _activation
+    """Each fix's `name`, its `state` (applied, not needed, waiting, skipped or failed) and the `reason`.
 
-    return _activation.status()
+    `tested` is whether the installed torch, transformers and accelerate are within the releases under test.
+    """
+    from . import _boot
+
+    return _boot.activation().status()
 
 
 def device() -> "torch.device":
@@ -45,7 +49,7 @@ def device() -> "torch.device":
 
 def register_attention() -> None:
     """Add `attn_implementation="anydevice"` to transformers, on any machine."""
-    from .fixes.transformers.attention import register
+    from .fixes.attention._named import register
 
     register()
 

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+    from ._activation import Activation
+
 _LIBRARIES = ("accelerate", "transformers")
 # It imports torch, and until it has finished it cannot be asked for the device.
 _BACKENDS = "hf_anydevice.backends"
@@ -19,6 +21,7 @@ _BACKENDS = "hf_anydevice.backends"
 watched = {_BACKENDS}
 # Watched modules whose code is still running, and so not yet fit to be patched.
 loading: set[str] = set()
+_activations: "list[Activation]" = []
 
 
 def start() -> None:
@@ -32,6 +35,14 @@ def start() -> None:
             anydevice_simulator.prepare(profile)
         except anydevice_simulator.SimulatorError:
             pass  # told at `import torch`: a program without torch must not be disturbed
+
+
+def activation() -> "Activation":
+    if not _activations:
+        from ._activation import Activation
+
+        _activations.append(Activation(is_imported, watched.update))
+    return _activations[0]  # the same for two threads that each made one
 
 
 def is_imported(name: str) -> bool:
@@ -88,9 +99,7 @@ class _ReportingLoader:
         finally:
             loading.discard(name)
         if is_imported("torch") and _BACKENDS not in loading:
-            from . import _activation
-
-            _activation.on_import(name)
+            activation().on_import(name)
 
 
 def _import_torch() -> None:

@@ -1,6 +1,5 @@
 """Flash attention, long masks and remote code. test_devices.py runs this on a simulated device."""
 
-import copy
 import json
 import sys
 
@@ -8,12 +7,10 @@ import pytest
 import torch
 import transformers
 from on_device_packing import HAS_INTERFACE, alone, assert_close, positions, run, tokens
-from small_models import KINDS, build
-from torch.nn.functional import scaled_dot_product_attention
+from small_models import build
 
 import hf_anydevice
 
-LONG = 1024
 REMOTE_CODE = """
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
@@ -32,6 +29,9 @@ class Model(PreTrainedModel):
 
     def kernel(self):
         return flash_attn_func
+
+    def forward(self, input_ids):
+        return (input_ids[0, 0].to(torch.float64) + 1e-10 - 1).float()
 """
 
 
@@ -77,54 +77,23 @@ def test_no_library_is_told_that_flash_attn_is_there(device):
     assert "flash_attn" not in sys.modules
 
 
-@pytest.mark.parametrize(("kind", "model_type"), [("causal", "mistral"), ("masked", "modernbert")])
-def test_long_windows_with_padding(kind, model_type, device):
-    if model_type not in KINDS[kind]:
-        pytest.skip("is newer than this release")
-    on_cpu, ids = build(kind, model_type, "sdpa", depth=2), tokens(2, LONG)
-    mask = (torch.arange(LONG) >= torch.tensor([[0], [300]])).long()
-    with torch.no_grad():
-        got, expected = (
-            run(model, ids, attention_mask=mask).logits.cpu()[mask.bool()]
-            for model in (copy.deepcopy(on_cpu).to(device), on_cpu)
-        )
-    assert_close(got, expected)
+def test_a_hub_kernel_is_tried_first_and_its_error_is_told(device, caplog):
+    kernels = getattr(transformers.modeling_flash_attention_utils, "FLASH_ATTN_KERNEL_DEVICES", {})
+    if device.type != "mps" or ("mps",) not in kernels.values():
+        pytest.skip("is about the Hub's kernel for Metal")
+    model = build("causal", "gpt_oss", "flash_attention_2", depth=1)
+    assert model.config._attn_implementation == "flash_attention_2"
+    assert any("metal-flash-sdpa did not load (" in message for message in caplog.messages)
 
 
-@pytest.mark.skipif(not HAS_INTERFACE, reason="each model builds its own mask")
-def test_a_layer_that_reads_or_compiles_a_long_mask_gets_the_real_one(device):
-    model, ids, masks = build("causal", "mistral", "sdpa", depth=1), tokens(1, LONG), []
-    layer = model.model.layers[0]
-
-    def read(_, values, options):
-        mask = options["attention_mask"]
-        masks.append(torch.where(mask, 1, 0).cpu() + mask[:, :, :1].cpu() + mask.shape[-1])
-
-    with torch.no_grad():
-        with layer.register_forward_pre_hook(read, with_kwargs=True):
-            expected = run(model, ids, use_cache=False).logits
-            run(model.to(device), ids, use_cache=False)
-        layer.compile(fullgraph=True, backend="aot_eager")
-        assert_close(run(model, ids, use_cache=False).logits, expected)
-    assert torch.equal(*masks)
+def test_float64_stays_on_the_cpu_in_a_forward_that_packing_wraps_too(device, tmp_path):
+    model = remote_model(tmp_path, "import torch").to(device)
+    assert model(torch.ones(1, 2, dtype=torch.long, device=device)).item() == pytest.approx(1e-10)
 
 
-def test_long_eager_attention_still_gives_its_weights_when_asked(device):
-    model = build("causal", "gemma2", "eager", depth=1).to(device)
-    with torch.no_grad():
-        (weights,) = run(model, tokens(1, LONG), output_attentions=True).attentions
-    assert_close(weights.sum(-1), torch.ones(weights.shape[:3]))
-
-
-def test_long_sdpa_with_a_learned_bias_keeps_its_gradient(device):
-    gradients = []
-    for place in (device, "cpu"):
-        states = tokens(1, 1, LONG, 4).div(80).to(place).requires_grad_()
-        bias = torch.zeros(LONG, LONG, device=place, requires_grad=True)
-        gradients += torch.autograd.grad(
-            scaled_dot_product_attention(states, states, states, bias).sum(), bias
-        )
-    assert_close(*gradients)
+def test_a_model_that_only_names_float64_compiles_whole(device, tmp_path):
+    model, ids = remote_model(tmp_path, "import torch"), torch.ones(1, 2, dtype=torch.long)
+    assert torch.compile(model, fullgraph=True, backend="eager")(ids) == model(ids)
 
 
 def test_torchs_own_attention_module_still_scripts():

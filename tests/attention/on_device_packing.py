@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import transformers
+from accelerate.hooks import attach_align_device_hook
 from small_models import build
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -156,19 +157,41 @@ def test_several_processes_need_checkpointing_that_allows_several_calls(device):
         torch.distributed.destroy_process_group()
 
 
-def test_a_users_model_that_calls_a_stock_one_twice(device):
-    class Twice(transformers.PreTrainedModel):
-        def __init__(self, inner):
-            super().__init__(inner.config)
-            self.inner = inner
+def test_a_users_model_is_left_as_it_is_and_the_stock_one_within_reads_the_marks(device):
+    def forward(self, input_ids, position_ids):
+        return self.inner(input_ids).logits, self.inner(input_ids, position_ids=position_ids).logits
 
-        def forward(self, input_ids, position_ids):
-            return self.inner(input_ids).logits, self.inner(input_ids, position_ids=position_ids * 0).logits
+    on_cpu, ids = build("causal", "opt", "eager"), tokens(1, 7)
+    model = type("Twice", (transformers.PreTrainedModel,), {"forward": forward})(on_cpu.config)
+    model.inner = copy.deepcopy(on_cpu).to(device)
+    unmarked, marked = run(model, ids, position_ids=positions(3, 4))
+    assert vars(type(model))["forward"] is forward
+    assert_close(unmarked, on_cpu(ids).logits)
+    assert_close(marked, alone(on_cpu, ids, (3, 4)))
 
-    inner, ids = build("causal", "opt", "eager").to(device), tokens(1, 7)
-    unmarked, remarked = run(Twice(inner), ids, position_ids=positions(3, 4))
-    assert_close(unmarked, alone(inner, ids, (3, 4)))
-    assert_close(remarked, alone(inner, ids, 1))
+
+def test_an_encoders_segments_see_each_other_until_packing_is_stated(device, caplog):
+    on_cpu, ids = build("masked", "bert"), tokens(1, 7)
+    model = copy.deepcopy(on_cpu).to(device)
+    call = {"attention_mask": torch.ones_like(ids), "position_ids": positions(2, 2, 3)}
+    for _ in range(2):
+        assert_close(run(model, ids, **call).logits, on_cpu(ids, **call).logits)
+    assert sum("cu_seq_lens_q" in message for message in caplog.messages) == 1
+    stated = run(model, ids, **call, cu_seq_lens_q=torch.tensor([0, 4, 7])).logits
+    first = on_cpu(ids[:, :4], attention_mask=torch.ones(1, 4), position_ids=positions(2, 2)).logits
+    assert_close(stated, torch.cat([first, on_cpu(ids[:, 4:]).logits], 1))
+
+
+def test_samples_stay_apart_within_torch_func_grad(device):
+    model, ids = build("causal", "llama", "eager", depth=1).to(device), tokens(1, 7).to(device)
+    name = "model.layers.0.self_attn.v_proj.weight"
+    weight, marks = model.get_parameter(name), {"position_ids": positions(3, 4).to(device)}
+
+    def loss(weight):
+        return torch.func.functional_call(model, {name: weight}, ids, marks).logits.square().mean()
+
+    (expected,) = torch.autograd.grad(alone(model, ids, (3, 4)).square().mean(), weight)
+    assert_close(torch.func.grad(loss)(weight.detach()), expected)
 
 
 @pytest.mark.skipif(not HAS_INTERFACE, reason="these releases do not compile whole")
@@ -203,8 +226,11 @@ def test_models_keep_their_signature_and_pickle_without_the_package(device):
     assert b"anydevice" not in pickle.dumps(model.cpu())
 
 
-def test_deactivating_brings_the_leak_back(device):
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_deactivating_brings_the_leak_back_and_activating_mends_it(device, is_hooked):
     model, ids = build("causal", "opt").to(device), tokens(1, 7)
+    if is_hooked:  # the hook holds `forward` as it is now
+        attach_align_device_hook(model, device, offload=False)
     expected = alone(model, ids, (3, 4))
     hf_anydevice.deactivate()
     try:

@@ -25,6 +25,14 @@ def test_transformers_on_a_mac(tmp_path):
     run_model_tests("mps,masked_nan=1", tmp_path)
 
 
+@pytest.mark.parametrize(
+    "profile",
+    ["mps", *(pytest.param(p, marks=pytest.mark.slow) for p in ("rocm,arch=gfx1030", "rocm", "mlu"))],
+)
+def test_attention_that_does_not_fit(profile):
+    run_tests("on_small_device.py", simulate=f"{profile},memory=32MiB", HF_HUB_OFFLINE="1")
+
+
 @pytest.mark.parametrize("profile", ["mps", "rocm", "mlu"])
 def test_kernels(profile):
     chosen = "tiled-0] or native-0] or checkpointing or contract"

@@ -2,8 +2,10 @@
 
 import contextlib
 import importlib
+import inspect
 import json
 import os
+import pickle
 import sys
 
 import hf_anydevice
@@ -54,6 +56,26 @@ def look():
     }
 
 
+def telltales():
+    """How each wrapped function can be told from its original."""
+    found, codes = [], {}
+    for name, value in attributes():
+        if inspect.isfunction(value) and layers_of_ours(value) and hasattr(value, "__wrapped__"):
+            original = value.__wrapped__
+            if codes.setdefault(id(value.__code__), value) is not value:
+                found.append(f"{name} shares its code")
+            if inspect.isfunction(original) and inspect.getfullargspec(value) != inspect.getfullargspec(
+                original
+            ):
+                found.append(f"{name} has other parameters")
+            try:
+                assert b"anydevice" not in pickle.dumps(value)
+            except pickle.PicklingError as error:
+                found.append(f"{name}: {error}")
+    assert len(codes) > 20
+    return found
+
+
 def import_libraries():
     for module in os.environ["MODULES"].split():
         with contextlib.suppress(ImportError):  # not in this release
@@ -77,6 +99,8 @@ def main(steps):
         elif step == "compare":
             now = dict(attributes())
             seen.append([name for name, value in remembered.items() if now.get(name) is not value])
+        elif step == "telltales":
+            seen.append(telltales())
         elif step == "look":
             seen.append(look())
         else:

@@ -12,6 +12,7 @@ from interpreters import run, run_code
 
 SCRIPT = Path(__file__).with_name("contract_script.py")
 MODULES = [name for fix in catalogue() for name in fix.waits_for if not name.endswith("*")]
+MODULES.append("transformers.models.gemma2.modeling_gemma2")
 SWITCHES = ("activate", "deactivate")
 # Holds every sequence of three switches, so each repeat and each change is met in each state.
 EVERY_TRIPLE = [SWITCHES[int(bit)] for bit in "0001011100"]
@@ -33,7 +34,8 @@ def steps_give(profile, *steps):
 @functools.cache
 def as_installed(profile):
     """No call at all: what a user gets."""
-    active, undone = steps_give(profile, "import", "look", "deactivate", "look")
+    active, telltales, undone = steps_give(profile, "import", "look", "telltales", "deactivate", "look")
+    assert telltales == []
     assert {"failed", "skipped"}.isdisjoint(active["states"].values())
     assert active["patched"]
     assert (undone["patched"], undone["kernels"]) == ({}, 0)
@@ -98,6 +100,36 @@ if __name__ == "__main__":
 """)
     assert run(script, simulate="mps").stdout == "True\n"
     assert run(script, simulate="mps", HF_ANYDEVICE_SKIP="checkpoint-rng").stdout == "False\n"
+
+
+def test_two_threads_that_import_at_once_do_not_wait_for_each_other(tmp_path):
+    """One holds a watched module's lock as it is reported. The other is in a fix that imports that module."""
+    (tmp_path / "slow_torch_part.py").write_text("import __main__\n__main__.pause()\n")
+    (tmp_path / "quick_torch_part.py").write_text("")
+    code = """
+        import faulthandler, threading, hf_anydevice.fixes
+        from hf_anydevice.patching import Fix
+        faulthandler.dump_traceback_later(120, exit=True)
+        in_module, in_fix = threading.Event(), threading.Event()
+
+        def pause():
+            in_module.set()
+            in_fix.wait()
+
+        def repair(module, backend, patch):
+            in_fix.set()
+            import slow_torch_part
+
+        hf_anydevice.fixes.catalogue = lambda: [Fix("imports", ("quick_torch_part",), repair, "", "", "", "")]
+        import torch
+        other = threading.Thread(target=__import__, args=["slow_torch_part"])
+        other.start()
+        in_module.wait()
+        import quick_torch_part
+        other.join()
+        print(hf_anydevice.status()[0].state)
+    """
+    assert run_code(code, simulate="mps", cwd=tmp_path).stdout == "applied\n"
 
 
 @pytest.mark.parametrize("profile", ["mps", "mlu"])

@@ -1,13 +1,17 @@
 """Applying, reporting and undoing, on a module made for the purpose."""
 
 import functools
+import inspect
+import itertools
 import pickle
 import sys
 import types
 
+import cloudpickle
+import dill
 import pytest
 
-from hf_anydevice.patching import Fix, NotNeeded, Patcher, Registry, State, mentions
+from hf_anydevice.patching import Fix, NotNeeded, Patcher, Registry, State
 
 SOURCE = """
 import functools
@@ -15,6 +19,23 @@ import functools
 @functools.lru_cache
 def answer():
     return 1
+
+def mixed(a, b=2, /, c=3, *, d, e=5, **more) -> dict:
+    "Its own words."
+    return dict(a=a, b=b, c=c, d=d, e=e, **more)
+
+def starred(a, b=2, *rest):
+    return a, b, rest
+
+@functools.wraps(mixed)
+def decorated(self, *args, **kwargs):
+    return mixed(self, *args, **kwargs)
+
+def _hidden():
+    return 1
+
+alias = _hidden
+table = {"kept": alias}
 
 class Thing:
     @classmethod
@@ -84,8 +105,10 @@ def test_each_state_is_reported(add_module):
     registry = started(
         ("retired", ("present",), finds_no_gap),
         ("unwanted", ("present",), add_ten),
-        ("early", ("wsgiref.demo_that_is_absent", "wsgiref.validate"), add_ten),
-        ("homeless", ("wsgiref.absent",), add_ten),
+        ("early", ("wsgiref.validate",), add_ten),
+        ("homeless", ("no_such_library.part",), add_ten),
+        ("moved", ("json.absent",), add_ten),
+        ("moved but retired", ("json.absent",), finds_no_gap),
         skipped={"unwanted"},
     )
     assert states(registry) == {
@@ -93,6 +116,8 @@ def test_each_state_is_reported(add_module):
         "unwanted": "skipped",
         "early": "waiting",
         "homeless": "not needed",
+        "moved": "failed",
+        "moved but retired": "not needed",
     }
 
 
@@ -139,10 +164,76 @@ def test_a_family_of_modules_is_served_one_by_one(add_module):
     assert (early.answer(), late.answer(), other.answer()) == (11, 11, 1)
 
 
-def test_a_mention_is_a_whole_word_in_code():
-    def choose(torch):
-        """Serves mps."""
-        if torch.is_torch_mlu_available() or torch.device in ("xpu", "dumps"):
-            raise ValueError("not for an npu here")
+def passing(original, *arguments, **options):
+    return original(*arguments, **options)
 
-    assert [word for word in ("mlu", "xpu", "mps", "npu") if mentions(choose, word)] == ["mlu", "xpu"]
+
+@pytest.mark.parametrize("name", ["mixed", "starred", "decorated", "alias", "answer"])
+def test_a_wrapped_function_looks_and_pickles_as_before(add_module, name):
+    library = add_module("library")
+    original, patch = getattr(library, name), Patcher()
+    patch.around(library, name)(passing)
+    wrapped = getattr(library, name)
+    assert wrapped is not original
+    for describe in (inspect.signature, inspect.getdoc, inspect.getfullargspec)[
+        : 2 if name == "answer" else 3
+    ]:
+        assert describe(wrapped) == describe(original)
+    for pickler in (pickle, dill, cloudpickle):
+        stored = pickler.dumps(wrapped)
+        assert b"anydevice" not in stored
+        assert pickle.loads(stored) is wrapped
+
+
+def test_every_way_of_passing_arguments_arrives(add_module):
+    library, patch = add_module("library"), Patcher()
+    for name in ("mixed", "starred", "decorated"):
+        patch.around(library, name)(passing)
+    assert library.mixed(1, d=4, z=0) == {"a": 1, "b": 2, "c": 3, "d": 4, "e": 5, "z": 0}
+    assert library.decorated(0, 1, 2, d=3, e=4) == {"a": 0, "b": 1, "c": 2, "d": 3, "e": 4}
+    assert (library.starred(a=1), library.starred(1, 3, 4)) == ((1, 2, ()), (1, 3, (4,)))
+    with pytest.raises(TypeError, match=r"^mixed\(\) missing 1 required keyword-only argument: 'd'"):
+        library.mixed(1)
+
+
+def test_a_wrapper_that_no_longer_fits_fails_when_it_is_applied_and_not_at_a_call(add_module, caplog):
+    def outdated(module, backend, patch):
+        patch.around(module, "mixed")(lambda original, a, b: None)
+
+    library = add_module("library")
+    assert states(started(("outdated", ("library",), outdated))) == {"outdated": "failed"}
+    assert "mixed has other parameters" in caplog.text
+    assert library.mixed(1, d=4)["a"] == 1
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_changes_to_one_place_leave_in_any_order_and_come_back(add_module, order):
+    library = add_module("library")
+    original, patches = library.alias, [Patcher() for _ in order]
+
+    def apply(number, patch):
+        patch.around(library, "alias", [library.table])(lambda original: original() + 10 ** (number + 1))
+        patch.set(library, "extra", number)
+        patch.set_item(library.table, "extra", number)
+
+    for number, patch in enumerate(patches):
+        apply(number, patch)
+    held, left = functools.partial(library.alias), set(order)
+    for number in order:
+        assert held() == library.table["kept"]() == 1 + sum(10 ** (each + 1) for each in left)
+        assert library.extra == library.table["extra"] == max(left)
+        patches[number].undo()
+        left.remove(number)
+    assert library.table == {"kept": original}
+    assert library.alias is library._hidden is original
+    assert not hasattr(library, "extra")
+    apply(0, Patcher())
+    assert held() == 11
+
+
+def test_undoing_an_entry_keeps_what_someone_else_put_there():
+    table, patch = {"key": "stock"}, Patcher()
+    patch.set_item(table, "key", "ours")
+    table["key"] = "theirs"
+    patch.undo()
+    assert table == {"key": "theirs"}

@@ -42,6 +42,23 @@ def test_a_named_plugin_is_imported_without_starting_its_driver(vulkan):
     assert (finished.stdout, notices(finished)) == ("True\n", [])
 
 
+def test_an_idle_plugin_takes_nothing_from_an_nvidia_card(vulkan, tmp_path):
+    code = """
+        import torch
+        torch.version.hip = None  # the simulated card now passes for NVIDIA's
+        import torchvulkan, accelerate
+        from hf_anydevice import backends
+
+        assert backends.current().name == "vulkan" and not backends.current().owns(0)
+        accelerator = accelerate.Accelerator()
+        accelerator.save_state("state")
+        first = torch.rand(8, device="cuda").cpu()
+        accelerator.load_state("state")
+        assert torch.equal(torch.rand(8, device="cuda").cpu(), first)
+    """
+    run_code(code, simulate="rocm", cwd=tmp_path)
+
+
 def test_a_software_renderer_is_not_chosen_unasked(vulkan):
     finished = run_code("""
         import sys, accelerate, torch, hf_anydevice

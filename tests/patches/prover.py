@@ -1,7 +1,7 @@
 """Runs in a fresh interpreter with the fixes off: `prover.py REQUEST ANSWER`, both JSON files.
 
-It runs some fixes' conformance checks and some of upstream's tests, then turns the fixes on and asks what
-they make of the libraries.
+It runs some fixes' conformance checks and some of upstream's tests, then turns the fixes on, asks what they
+make of the libraries, and runs the checks again.
 """
 
 import contextlib
@@ -53,7 +53,8 @@ def main(request):
                     return mark.args[0]
 
     suites = Path(importlib.util.find_spec("anydevice_conformance").origin).with_name("suites")
-    checks = run_pytest(fix_of, f"--rootdir={suites.parents[1]}", str(suites / "fixes"))
+    ours = f"--rootdir={suites.parents[1]}", str(suites / "fixes")
+    checks = run_pytest(fix_of, *ours)
     tests = run_pytest(
         lambda item: request["tests"].get(item.name), "--noconftest", "--rootdir=.", *request["test_files"]
     )
@@ -67,6 +68,7 @@ def main(request):
     return {
         "checks": checks,
         "tests": tests,
+        "checks_with_fixes": run_pytest(fix_of, *ours),
         "states": {status.name: status.state for status in hf_anydevice.status()},
         "files": {
             name: importlib.import_module(name).__file__ for name in ("torch", "accelerate", "transformers")

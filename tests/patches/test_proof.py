@@ -1,4 +1,4 @@
-"""Each patch, on the real release: it mends its gap, passes its own test, and lets the runtime fix retire."""
+"""Each patch, on the real release: it mends its gap, passes its own test, and is not harmed by the fix."""
 
 import collections
 import functools
@@ -23,6 +23,8 @@ from interpreters import run
 PATCHES = series()
 PROOFS = [(patch, device) for patch in PATCHES for device in patch.proven_on]
 IN_CI = {"out-of-memory-errors"}
+# The other fixes cannot see their gap without starting the device, so they wait for a release to be named.
+RETIRED_BY_A_PROBE = {"autocast-queries", "out-of-memory-errors", "tensor-parallel-backend"}
 # The folder to put on the path, where it is not `src`.
 IMPORT_ROOTS = {"torch": "."}
 # torch's wheel does not carry its lint settings. These are ruff's rules for outright mistakes.
@@ -189,7 +191,7 @@ def test_without_the_patches_each_check_and_each_test_fails(regression_tests, tm
         for patch, device in PROOFS
     ],
 )
-def test_with_the_patch_they_pass_and_the_fix_retires(
+def test_with_the_patch_they_pass_and_the_fix_retires_or_does_no_harm(
     repository, git, regression_tests, tmp_path, patch, device
 ):
     needs(device)
@@ -200,4 +202,6 @@ def test_with_the_patch_they_pass_and_the_fix_retires(
     assert Path(answer["files"][patch.library]).is_relative_to(root)
     assert set(answer["checks"].get(patch.fix, ())) == {"passed"}, output
     assert set(answer["tests"].get(patch.fix, ())) == {"passed"}, output
-    assert answer["states"][patch.fix] == ("applied" if patch.fix_remains else "not needed")
+    assert answer["states"][patch.fix] == ("not needed" if patch.fix in RETIRED_BY_A_PROBE else "applied")
+    if patch.fix != "idle-cards-notice":  # its notice is then given twice
+        assert set(answer["checks_with_fixes"][patch.fix]) == {"passed"}, output

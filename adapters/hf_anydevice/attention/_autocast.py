@@ -20,8 +20,13 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if autocast_is_on(device) else nullcontext()
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    """The tensor as autocast would hand it to a matmul."""
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which autocast would hand the tensor to a matmul."""
     if autocast_is_on(tensor.device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
-    return tensor
+        return torch.get_autocast_dtype(tensor.device.type)
+    return tensor.dtype
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    dtype = autocast_dtype(tensor)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)

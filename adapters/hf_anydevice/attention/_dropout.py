@@ -27,7 +27,7 @@ def draw_codes(q: Tensor, key_count: int, dropout_p: float) -> tuple[Tensor, Ten
 
 def kept(query_codes: Tensor, key_codes: Tensor) -> Tensor:
     """1.0 where a weight stays and 0.0 where it is dropped."""
-    return (query_codes[..., :-1] @ key_codes).frac_().ge_(query_codes[..., -1:])
+    return (query_codes[..., :-1] @ key_codes).frac().ge_(query_codes[..., -1:])
 
 
 def gain(dropout_p: float) -> float:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
 from .. import backends
+from ..backends.base import gqa_option, torch_fuses_attention
 from ._autocast import autocast_is_on
 from ._problem import Band, Options
 
 # A dense mask is quadratic and SDPA skips nothing under it, so it pays only for few queries.
 _MOST_QUERIES_UNDER_A_MASK = 256
-_UNFUSED = (SDPBackend.MATH.value, SDPBackend.ERROR.value)
 
 
 def what_sdpa_lacks(options: Options) -> str | None:
@@ -62,6 +61,8 @@ def sdpa_attention(
     group = q.shape[2] // k.shape[2]
     enable_gqa = group > 1
 
+    if enable_gqa and not only_fused and torch.__version__ < "2.5":
+        key, value, enable_gqa = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), False
     if only_fused and not fuses(query, key, value, mask, options.dropout_p, is_causal, enable_gqa):
         # Some fused kernels take no grouped heads. Ask with views before paying for the copies.
         if not enable_gqa:
@@ -73,7 +74,7 @@ def sdpa_attention(
         enable_gqa = False
 
     out = torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, options.dropout_p, is_causal, scale=options.scale, enable_gqa=enable_gqa
+        query, key, value, mask, options.dropout_p, is_causal, scale=options.scale, **gqa_option(enable_gqa)
     )
     if blind is not None:
         out = out.masked_fill(blind, 0)
@@ -136,7 +137,6 @@ def _ask_device(
     if backend is not None:
         return backend.fuses_attention(query, key, value, mask, dropout_p, is_causal, enable_gqa)
     try:
-        choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, enable_gqa=enable_gqa)
+        return torch_fuses_attention(query, key, value, mask, dropout_p, is_causal, enable_gqa)
     except NotImplementedError:
         return False
-    return choice not in _UNFUSED

@@ -74,7 +74,9 @@ class Backend:
 
     def owns(self, device: torch.device | str | int | None) -> bool:
         """Reads a `device_map` entry too: a number is a card, and `"disk"` is no device."""
-        return isinstance(device, int) or str(device).partition(":")[0] == self.device_type
+        if isinstance(device, int):
+            return self.is_available()  # a plug-in can stand idle beside the GPU that the number means
+        return str(device).partition(":")[0] == self.device_type
 
     def card_count(self) -> int:
         return self.module.device_count()
@@ -115,6 +117,10 @@ class Backend:
     def allocated_memory(self) -> int | None:
         return self.module.memory_allocated()
 
+    def cached_memory(self) -> int | None:
+        """What `empty_cache` could give back. None where the runtime does not say."""
+        return self.module.memory_reserved() - self.module.memory_allocated()
+
     def peak_memory(self) -> int | None:
         """None where the runtime keeps no peak."""
         return self.module.max_memory_allocated()
@@ -142,5 +148,18 @@ class Backend:
         enable_gqa: bool,
     ) -> bool:
         """Whether torch's attention would serve this call without building the score matrix."""
-        choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, enable_gqa=enable_gqa)
-        return choice not in (torch._C._SDPBackend.MATH.value, torch._C._SDPBackend.ERROR.value)
+        return torch_fuses_attention(query, key, value, mask, dropout_p, is_causal, enable_gqa)
+
+
+def torch_fuses_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, causal: bool, gqa: bool
+) -> bool:
+    if gqa and torch.__version__ < "2.5":
+        return False
+    choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, causal, **gqa_option(gqa))
+    return choice not in (torch._C._SDPBackend.MATH.value, torch._C._SDPBackend.ERROR.value)
+
+
+def gqa_option(enable_gqa: bool) -> dict[str, Any]:
+    """torch 2.4 has no such argument."""
+    return {"enable_gqa": True} if enable_gqa else {}

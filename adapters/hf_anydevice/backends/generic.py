@@ -148,9 +148,7 @@ class Generic(Backend):
         card = self._card_of(device)
         if (figures := self._ask("mem_get_info", card)) is None:
             return None
-        reserved, allocated = self._ask("memory_reserved", card), self._ask("memory_allocated", card)
-        cached = 0 if reserved is None or allocated is None else reserved - allocated
-        return Memory(min(figures[0] + cached, figures[1]), figures[1])
+        return Memory(min(figures[0] + (self.cached_memory(card) or 0), figures[1]), figures[1])
 
     def total_memory(self, device: torch.device) -> int | None:
         properties = self._ask("get_device_properties", self._card_of(device))
@@ -161,6 +159,10 @@ class Generic(Backend):
 
     def allocated_memory(self) -> int | None:
         return self._ask("memory_allocated")
+
+    def cached_memory(self, *card: int) -> int | None:
+        reserved, allocated = self._ask("memory_reserved", *card), self._ask("memory_allocated", *card)
+        return None if reserved is None or allocated is None else reserved - allocated
 
     def peak_memory(self) -> int | None:
         return self._ask("max_memory_allocated")

@@ -61,14 +61,17 @@ class Mps(Backend):
             return None
         # The GPU shares the machine's memory, so other programs can leave less than Metal recommends.
         used = torch.mps.current_allocated_memory()
-        cached = torch.mps.driver_allocated_memory() - used
-        return Memory(max(0, min(total - used, psutil.virtual_memory().available + cached)), total)
+        available = psutil.virtual_memory().available + self.cached_memory()
+        return Memory(max(0, min(total - used, available)), total)
 
     def total_memory(self, device: torch.device) -> int | None:
         return torch.mps.recommended_max_memory() if hasattr(torch.mps, "recommended_max_memory") else None
 
     def allocated_memory(self) -> int:
         return torch.mps.current_allocated_memory()
+
+    def cached_memory(self) -> int:
+        return torch.mps.driver_allocated_memory() - torch.mps.current_allocated_memory()
 
     def peak_memory(self) -> int | None:
         return torch.accelerator.max_memory_allocated() if _keeps_peak() else None

@@ -9,6 +9,8 @@ from typing import Literal, TypeVar
 
 import torch
 
+from .._modes import unobserved
+
 # For a plug-in that takes any index.
 _MOST_CARDS = 16
 # What torch raises, or a C++ exception becomes, when a plug-in lacks something.
@@ -81,7 +83,7 @@ def _answer(attempt: Callable[[], _Answer]) -> _Answer | None:
     warned_always = torch.is_warn_always_enabled()
     torch.set_warn_always(True)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), unobserved():
             warnings.simplefilter("ignore")
             return attempt()
     except _REFUSALS:

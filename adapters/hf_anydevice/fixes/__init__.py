@@ -1,5 +1,7 @@
 """The adapters: a folder for each library, a file for each concern.
 
+Attention and packing reach across libraries, and have a folder each.
+
 These modules are loaded before the libraries that they mend, and without torch for `status()`. So they import
 none of them at the top: a repair is handed its module, and imports any helper when it is needed.
 """
@@ -11,14 +13,15 @@ import pkgutil
 
 from ..patching import Fix
 
-_LIBRARIES = ("torch", "accelerate", "transformers")
+# Packing comes before attention, which describes the masks that packing builds.
+_FOLDERS = ("torch", "accelerate", "transformers", "packing", "attention")
 
 
 def catalogue() -> list[Fix]:
-    """Every fix in a public module of a library's folder. Helpers are in modules that start with `_`."""
+    """Every fix in a public module of those folders. Helpers are in modules that start with `_`."""
     fixes: list[Fix] = []
-    for library in _LIBRARIES:
-        package = importlib.import_module(f"{__name__}.{library}")
+    for folder in _FOLDERS:
+        package = importlib.import_module(f"{__name__}.{folder}")
         for found in pkgutil.iter_modules(package.__path__):
             if not found.name.startswith("_"):
                 module = importlib.import_module(f"{package.__name__}.{found.name}")

@@ -1,6 +1,6 @@
 """The tiled kernel: online softmax in plain operators, with memory linear in length."""
 
 from .function import tiled_attention
-from .plan import device_tile_bytes
+from .plan import total_memory
 
-__all__ = ["device_tile_bytes", "tiled_attention"]
+__all__ = ["tiled_attention", "total_memory"]

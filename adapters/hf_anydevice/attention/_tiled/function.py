@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd import forward_ad
 
+from ..._modes import is_transformed
 from .. import _dropout
 from .._problem import Band, Options, Result
+from . import derivatives
 from .backward import allocate_gradients, backward
 from .forward import allocate_outputs, forward, log_sum_exp, signed_weights
 from .slab import Inputs
@@ -31,6 +33,9 @@ def tiled_attention(
         q, k, v, options.sinks, options.slopes, mask, query_codes, key_codes, band.offset, band.left,
         band.right, options.scale, options.softcap, options.dropout_p,
     )  # fmt: skip
+    # The two passes can neither be transformed nor follow a mask's tangent.
+    if not (torch.compiler.is_compiling() or options.wants_lse) and (is_transformed() or _is_dual(mask)):
+        return Result(derivatives.written_out(inputs))
     run = torch.ops.hf_anydevice.tiled_forward if torch.compiler.is_compiling() else _TiledAttention.apply
     out, shift, total = run(*inputs)
     if not options.wants_lse:
@@ -40,6 +45,10 @@ def tiled_attention(
         if options.wants_weights:
             weights = torch.ops.hf_anydevice.tiled_weights(shift, total, *inputs)
         return Result(out, log_sum_exp(shift, total), weights)
+
+
+def _is_dual(tensor: Tensor | None) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -69,12 +78,21 @@ class _TiledAttention(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         output = _forward(*inputs)
         _save(ctx, inputs, output)
+        ctx.save_for_forward(*output, *inputs[:_TENSOR_COUNT])
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, grad_out, _backward)
+        return _gradients(ctx, grad_out, _backward if derivatives.is_last(grad_out) else _differentiable)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor, None, None]:
+        out, _, _, *tensors = ctx.saved_tensors
+        return derivatives.tangent(Inputs(*tensors, *ctx.numbers), out, tangents), None, None
+
+
+def _differentiable(grad_out: Tensor, *saved: Any) -> tuple[Tensor | None, ...]:
+    return derivatives.gradients(Inputs(*saved[3:]), grad_out)
 
 
 def _define_operator(name: str, schema: str, kernel: Any, shapes: Any) -> None:

@@ -94,10 +94,13 @@ def choose_limits(q: Tensor, k: Tensor, band: Band, dtype: torch.dtype) -> Limit
 
 
 @functools.cache
-def device_tile_bytes(device: torch.device) -> int:
+def total_memory(device: torch.device) -> int:
     backend = backends.for_device(device)
-    memory = (None if backend is None else backend.total_memory(device)) or _MEMORY_IF_UNKNOWN
-    return min(max(memory // _TILES_IN_MEMORY, _SMALLEST_TILE_BYTES), _LARGEST_TILE_BYTES)
+    return (None if backend is None else backend.total_memory(device)) or _MEMORY_IF_UNKNOWN
+
+
+def device_tile_bytes(device: torch.device) -> int:
+    return min(max(total_memory(device) // _TILES_IN_MEMORY, _SMALLEST_TILE_BYTES), _LARGEST_TILE_BYTES)
 
 
 def _unmasked_keys(mask: Tensor | None, query_runs: list[slice], key_count: int) -> list[tuple[int, int]]:

@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
-from ...patching import NotNeeded, Original, Patcher, fix, mentions
+from ...patching import NotNeeded, Original, Patcher, fix, mended_in
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -28,8 +28,6 @@ _BLANKET_FALLBACK = "PYTORCH_ENABLE_MPS_FALLBACK"
 def multi_process_launch(state: Any, backend: Backend, patch: Patcher) -> None:
     if backend.distributed_backend is not None:
         raise NotNeeded("this device has a distributed backend")
-    if any(mentions(state.PartialState._prepare_backend, error) for error in ("ValueError", "RuntimeError")):
-        raise NotNeeded("accelerate refuses such a launch")
 
     @patch.around(state.PartialState, "_prepare_backend")
     def prepare(original: Original, self: Any, cpu: bool = False, *arguments: Any, **options: Any) -> Any:
@@ -53,13 +51,14 @@ def multi_process_launch(state: Any, backend: Backend, patch: Patcher) -> None:
     "accelerate.state",
     symptom='A distributed backend that the user chose, such as `ddp_backend="gloo"`, is refused.',
     devices="MLU",
-    versions="accelerate 1.10 and earlier",
+    versions="accelerate before 1.16",
     upstream=_STATE,
 )
 def chosen_distributed_backend(state: Any, backend: Backend, patch: Patcher) -> None:
     default = backend.distributed_backend
-    if default is None or backend.poses_as_cuda or not mentions(state.PartialState._prepare_backend, default):
+    if default is None or backend.poses_as_cuda:
         raise NotNeeded("accelerate honours the choice")
+    mended_in("accelerate", "1.16")
     own_kind = state.DistributedType(f"MULTI_{backend.device_type.upper()}")
     is_available = backend.is_available
 
@@ -87,10 +86,8 @@ def chosen_distributed_backend(state: Any, backend: Backend, patch: Patcher) -> 
     upstream=_STATE,
 )
 def late_fallback_variable(state: Any, backend: Backend, patch: Patcher) -> None:
-    if not backend.raises_on_missing_operators or not mentions(
-        state.PartialState.default_device, _BLANKET_FALLBACK
-    ):
-        raise NotNeeded("accelerate leaves the variable alone")
+    if not backend.raises_on_missing_operators:
+        raise NotNeeded("the variable is not this device's")
 
     @patch.around(state.PartialState, "default_device")
     def default_device(original: Original, self: Any) -> Any:
@@ -108,12 +105,13 @@ def late_fallback_variable(state: Any, backend: Backend, patch: Patcher) -> None
     "accelerate.launchers",
     symptom="notebook_launcher forks after the driver has started, and its workers cannot reach the GPU.",
     devices="ROCm",
-    versions="accelerate 1.10 and earlier",
+    versions="accelerate before 1.14",
     upstream="https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/launchers.py",
 )
 def notebook_launcher(launchers: Any, backend: Backend, patch: Patcher) -> None:
-    if not backend.poses_as_cuda or mentions(launchers.notebook_launcher, backend.name):
+    if not backend.poses_as_cuda:
         raise NotNeeded("accelerate starts its workers in a way that suits this device")
+    mended_in("accelerate", "1.14")
 
     @patch.around(launchers, "notebook_launcher")
     def launch(original: Original, *arguments: Any, **options: Any) -> Any:
@@ -158,13 +156,14 @@ def _can_be_spawned(function: Any) -> bool:
     "accelerate.utils.environment",
     symptom="--enable_cpu_affinity fails, because it asks NVIDIA's library.",
     devices="ROCm",
-    versions="accelerate 1.10 and earlier",
+    versions="accelerate before 1.14",
     upstream="https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/utils/environment.py",
 )
 def cpu_affinity(environment: Any, backend: Backend, patch: Patcher) -> None:
-    if not backend.poses_as_cuda or mentions(environment.override_numa_affinity, backend.name):
+    if not backend.poses_as_cuda:
         raise NotNeeded("accelerate does not ask NVIDIA's library about this device")
+    mended_in("accelerate", "1.14")
 
     @patch.around(environment, "override_numa_affinity")
     def skip(original: Original, *arguments: Any, **options: Any) -> None:
-        warn_once(f"this accelerate cannot set CPU affinity on {backend.name}. Going on without; 1.16 can.")
+        warn_once(f"this accelerate cannot set CPU affinity on {backend.name}. Going on without; 1.14 can.")

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix, mentions
+from ...patching import NotNeeded, Original, Patcher, absent_before, fix, mended_in
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
 _SOURCE = "https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/utils"
 # What both libraries leave a single numbered card for the model; the rest is for activations.
-SHARE_FOR_WEIGHTS = 0.9
+_SHARE_FOR_WEIGHTS = 0.9
 
 
 @fix(
@@ -38,12 +39,13 @@ def out_of_memory_errors(memory: Any, backend: Backend, patch: Patcher) -> None:
     "accelerate.utils.memory",
     symptom="clear_device_cache and free_memory leave the device's cache full.",
     devices="plug-ins",
-    versions="accelerate 1.10 and earlier",
+    versions="accelerate before 1.16",
     upstream=f"{_SOURCE}/memory.py",
 )
 def clear_device_cache(memory: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.is_known_upstream or hasattr(memory, "get_torch_accelerator_backend"):
+    if backend.is_known_upstream:
         raise NotNeeded("accelerate empties this device's cache")
+    mended_in("accelerate", "1.16")
     if not hasattr(backend.module, "empty_cache"):
         raise NotNeeded("this device has no cache to empty")
 
@@ -65,10 +67,6 @@ def clear_device_cache(memory: Any, backend: Backend, patch: Patcher) -> None:
 def device_map_shared_memory(module: Any, backend: Backend, patch: Patcher) -> None:
     if not backend.shares_host_memory:
         raise NotNeeded("the device's own figure is used")
-    from accelerate.utils.modeling import get_max_memory
-
-    if mentions(get_max_memory, "recommended_max_memory"):
-        raise NotNeeded("accelerate asks the device")
     key = backend.device_type
 
     if module.__name__.startswith("accelerate"):
@@ -80,16 +78,21 @@ def device_map_shared_memory(module: Any, backend: Backend, patch: Patcher) -> N
                 limits[key] = min(limits[key], memory.free)
             return limits
 
-    if hasattr(module, "get_balanced_memory"):
+    else:
+        absent_before("transformers", "5")
+    keep_margin(module, lambda: [key], patch)
 
-        @patch.around(module, "get_balanced_memory")
-        def balanced(
-            original: Original, model: Any, max_memory: Any = None, *rest: Any, **options: Any
-        ) -> Any:
-            limits = original(model, max_memory, *rest, **options)
-            if max_memory is None and key in limits:
-                limits[key] = int(limits[key] * SHARE_FOR_WEIGHTS)
-            return limits
+
+def keep_margin(module: Any, places: Callable[[], Iterable[Any]], patch: Patcher) -> None:
+    """As a limit and not a factor, so that it does nothing where upstream has kept the margin itself."""
+
+    @patch.around(module, "get_balanced_memory")
+    def balanced(original: Original, model: Any, max_memory: Any = None, *rest: Any, **options: Any) -> Any:
+        limits = original(model, max_memory, *rest, **options)
+        if max_memory is None and (ours := limits.keys() & places()):
+            rooms = module.get_max_memory()
+            limits |= {at: int(min(limits[at], rooms[at] * _SHARE_FOR_WEIGHTS)) for at in ours}
+        return limits
 
 
 @fix(
@@ -104,11 +107,11 @@ def device_map_shared_memory(module: Any, backend: Backend, patch: Patcher) -> N
 def blocking_copies(module: Any, backend: Backend, patch: Patcher) -> None:
     if backend.copies_safely_without_blocking:
         raise NotNeeded("this device keeps a copy's source alive")
-    name = "send_to_device" if module.__name__.endswith("operations") else "set_module_tensor_to_device"
-    function = getattr(module, name)
-    parameters = list(inspect.signature(function).parameters)
-    if "non_blocking" not in parameters or mentions(function, backend.device_type):
-        raise NotNeeded("accelerate's copies to this device block")
+    name = "send_to_device"
+    if not module.__name__.endswith("operations"):
+        absent_before("accelerate", "1.9")
+        name = "set_module_tensor_to_device"
+    parameters = list(inspect.signature(getattr(module, name)).parameters)
 
     @patch.around(module, name)
     def copy(original: Original, *arguments: Any, **options: Any) -> Any:

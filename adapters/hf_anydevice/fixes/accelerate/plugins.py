@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
-from ...patching import NotNeeded, Original, Patcher, fix, mentions
+from ...patching import Original, Patcher, absent_before, fix, is_older
 from .._plugins import DEVICES, imported_plugin
-from .memory import SHARE_FOR_WEIGHTS
+from .memory import keep_margin
 
 if TYPE_CHECKING:
     from ...backends import Backend, Generic
@@ -20,7 +20,7 @@ _SOURCE = "https://github.com/huggingface/accelerate/blob/main/src/accelerate"
     "accelerate.utils.imports",
     symptom='Trainer and Accelerator.free_memory stop at an internal assertion: "not a DeviceAllocator".',
     devices=DEVICES,
-    versions="accelerate with get_torch_accelerator_backend (1.16)",
+    versions="accelerate 1.16 and later",
     upstream=f"{_SOURCE}/utils/imports.py",
 )
 def prefer_the_plugins_module(imports: Any, backend: Backend, patch: Patcher) -> None:
@@ -29,12 +29,7 @@ def prefer_the_plugins_module(imports: Any, backend: Backend, patch: Patcher) ->
     from ... import backends
 
     plugin = imported_plugin()
-    if not hasattr(imports, "get_torch_accelerator_backend"):
-        raise NotNeeded("this accelerate does not go through torch.accelerator")
-    if mentions(imports.get_torch_accelerator_backend, "privateuse1") and hasattr(
-        plugin.module, "mem_get_info"
-    ):
-        raise NotNeeded("accelerate asks the plug-in's own module")
+    absent_before("accelerate", "1.16")
 
     @patch.around(imports, "get_torch_accelerator_backend")
     def get_backend(original: Original, check_available: bool = True) -> tuple[str | None, Any]:
@@ -86,17 +81,8 @@ def offer_the_plugins_memory(modeling: Any, backend: Backend, patch: Patcher) ->
         others = original({place: room for place, room in max_memory.items() if place not in cards})
         return {card: max_memory[card] for card in cards} | others
 
-    if mentions(modeling.get_balanced_memory, "get_torch_accelerator_backend"):
-        return
-
-    @patch.around(modeling, "get_balanced_memory")
-    def keep_margin(
-        original: Original, model: Any, max_memory: Any = None, *rest: Any, **options: Any
-    ) -> Any:
-        rooms = original(model, max_memory, *rest, **options)
-        if max_memory is None and plugin.is_available():
-            rooms.update({card: int(rooms[card] * SHARE_FOR_WEIGHTS) for card in plugin.cards})
-        return rooms
+    if is_older("accelerate", "1.16"):
+        keep_margin(modeling, lambda: plugin.cards, patch)
 
 
 def _room_on(plugin: Generic, card: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix, mentions
+from ...patching import NotNeeded, Original, Patcher, absent_before, fix, mended_for, mended_in
 
 if TYPE_CHECKING:
     import torch
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from ...backends import Backend
 
 _SOURCE = "https://github.com/huggingface/accelerate/blob/v1.10.1/src/accelerate/accelerator.py"
-_ASKS_ANY_DEVICE = "get_torch_accelerator_backend"
 
 
 @fix(
@@ -21,15 +20,13 @@ _ASKS_ANY_DEVICE = "get_torch_accelerator_backend"
     "accelerate.accelerator",
     symptom="bf16 is refused where the device has it, or accepted and then run in float32 with no error.",
     devices="MPS, MLU, plug-ins",
-    versions="accelerate 1.10 and earlier; all for plug-ins",
+    versions="accelerate before 1.16; all for plug-ins",
     upstream=_SOURCE,
 )
 def accelerator_bf16(accelerator: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
-    asks = mentions(accelerator.is_bf16_available, _ASKS_ANY_DEVICE)
-    if backend.poses_as_cuda or (asks and backend.is_known_upstream):
-        raise NotNeeded("accelerate asks the device")
+    mended_for(backend, "accelerate", rocm="1.0", mlu="1.16", mps="1.16")
 
     @patch.around(accelerator, "is_bf16_available")
     def is_bf16_available(original: Original, *arguments: Any, **options: Any) -> bool:
@@ -45,17 +42,13 @@ def accelerator_bf16(accelerator: Any, backend: Backend, patch: Patcher) -> None
     "accelerate.accelerator",
     symptom="fp16 is refused where the device has it, or accepted and then run in float32 with no error.",
     devices="MPS, plug-ins",
-    versions="accelerate 1.10 and earlier; all for plug-ins",
+    versions="accelerate before 1.11; all for plug-ins",
     upstream=_SOURCE,
 )
 def accelerator_fp16(accelerator: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
-    asks = mentions(accelerator.Accelerator.__init__, "is_autocast_available")
-    if backend.is_known_upstream and (
-        asks or mentions(accelerator.Accelerator.__init__, backend.device_type)
-    ):
-        raise NotNeeded("accelerate admits this device")
+    mended_for(backend, "accelerate", rocm="1.0", mlu="1.0", mps="1.11")
     _refuse_what_would_not_run(accelerator, backend, patch, "fp16", torch.float16)
 
     # `__init__` raises halfway for a device that is not on its list. So it is told that there is no mixed
@@ -99,14 +92,14 @@ def _refuse_what_would_not_run(
     "accelerate.accelerator",
     symptom="FSDP2 with fp16 runs without loss scaling, so small gradients vanish.",
     devices="MLU",
-    versions="accelerate 1.10",
+    versions="accelerate 1.6 to 1.10",
     upstream=_SOURCE,
 )
 def fsdp2_loss_scaler(accelerator: Any, backend: Backend, patch: Patcher) -> None:
     if backend.poses_as_cuda or backend.distributed_backend is None:
         raise NotNeeded("CUDA's scaler is right for this device, or FSDP does not run on it")
-    if not hasattr(accelerator, "get_fsdp2_grad_scaler") or hasattr(accelerator, _ASKS_ANY_DEVICE):
-        raise NotNeeded("this accelerate has no FSDP2, or names the device")
+    absent_before("accelerate", "1.6")
+    mended_in("accelerate", "1.11")
 
     @patch.around(accelerator, "get_fsdp2_grad_scaler")
     def scaler(original: Original, **options: Any) -> Any:

@@ -6,7 +6,7 @@ import inspect
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix, mentions
+from ...patching import NotNeeded, Original, Patcher, fix, is_older, mended_for, mended_in
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     "accelerate.checkpointing",
     symptom="After Accelerator.load_state, dropout differs from an unbroken run's, with no error.",
     devices="MPS, plug-ins",
-    versions="accelerate 1.10 and earlier; all for plug-ins",
+    versions="accelerate before 1.16; all for plug-ins",
     upstream="https://github.com/huggingface/accelerate/blob/v1.10.1/src/accelerate/checkpointing.py",
 )
 def accelerator_resume_rng(checkpointing: Any, backend: Backend, patch: Patcher) -> None:
@@ -25,11 +25,7 @@ def accelerator_resume_rng(checkpointing: Any, backend: Backend, patch: Patcher)
 
     from .. import _generators
 
-    asks_any_device = hasattr(checkpointing, "get_torch_accelerator_backend")
-    if backend.is_known_upstream and (
-        asks_any_device or mentions(checkpointing.save_accelerator_state, backend.device_type)
-    ):
-        raise NotNeeded("accelerate saves this device's generator")
+    mended_for(backend, "accelerate", rocm="1.0", mlu="1.0", mps="1.16")
     # Newer releases use this key, so a checkpoint moves between them and older ones.
     upstream_key = f"torch_{backend.device_type}_manual_seed"
 
@@ -58,9 +54,15 @@ def accelerator_resume_rng(checkpointing: Any, backend: Backend, patch: Patcher)
             _generators.restore(saved, path, backend, upstream_key)
         return overrides
 
-    if asks_any_device:
-        # It would ask the plug-in's module for functions that it may lack, after writing the weights.
-        patch.set(checkpointing, "get_torch_accelerator_backend", lambda: (None, None))
+    if not is_older("accelerate", "1.16"):
+        from accelerate.utils import imports
+
+        def unless_ours() -> tuple[str | None, Any]:
+            """It would ask the plug-in's module for functions that it may lack, after writing the weights."""
+            found = imports.get_torch_accelerator_backend()
+            return (None, None) if found[0] == backend.device_type else found
+
+        patch.set(checkpointing, "get_torch_accelerator_backend", unless_ours)
 
 
 @fix(
@@ -68,11 +70,12 @@ def accelerator_resume_rng(checkpointing: Any, backend: Backend, patch: Patcher)
     "accelerate.utils.random",
     symptom="Naming the device in `rng_types` raises ValueError.",
     devices="MPS, plug-ins",
-    versions="accelerate 1.10 and earlier",
+    versions="accelerate before 1.16",
     upstream="https://github.com/huggingface/accelerate/blob/v1.10.1/src/accelerate/utils/random.py",
 )
 def synchronize_rng(random: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.device_type in random.RNGType.list() or not mentions(random.synchronize_rng_states, "RNGType"):
+    mended_in("accelerate", "1.16")
+    if backend.device_type in random.RNGType.list():
         raise NotNeeded("accelerate accepts this device's name")
 
     @patch.around(random, "synchronize_rng_states")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, calling_frame, fix, mentions
+from ...patching import NotNeeded, Original, Patcher, calling_frame, fix, mended_in
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
 # The fork-safe answer can be yes where the driver would not start, so a user's own question is left alone.
 _LIBRARIES = ("accelerate", "diffusers", "kernels", "peft", "torch", "transformers", "trl")
+_ASKS_SAFELY_FROM = {"accelerate": "1.1", "transformers": "4.47"}
 
 
 @fix(
@@ -25,21 +27,22 @@ _LIBRARIES = ("accelerate", "diffusers", "kernels", "peft", "torch", "transforme
     upstream="https://github.com/huggingface/transformers/pull/34326",
 )
 def fork_safe_availability(imported: Any, backend: Backend, patch: Patcher) -> None:
-    import torch
-
-    if (variable := backend.fork_safe_variable) is None:
+    if backend.fork_safe_variable is None:
         raise NotNeeded("this runtime has no fork-safe check")
     # Everyone asks `torch.cuda` directly. For another device, each library has one function that asks.
     if not backend.poses_as_cuda:
-        names = (f"is_{backend.device_type}_available", f"is_torch_{backend.device_type}_available")
-        if all(mentions(vars(imported)[name], variable) for name in names if name in vars(imported)):
+        library = imported.__name__.partition(".")[0]
+        if library not in _ASKS_SAFELY_FROM:
             raise NotNeeded("the libraries use the fork-safe check")
+        mended_in(library, _ASKS_SAFELY_FROM[library])
     # The runtime's function, not the library's: that one may be running now, as it imports torch itself.
-    runtime = backend.module
-    if hasattr(runtime.is_available, "asks_fork_safely"):
-        return
+    patch.around(backend.module, "is_available")(_asking_safely(backend.module, backend.fork_safe_variable))
 
-    @patch.around(runtime, "is_available")
+
+@functools.cache
+def _asking_safely(runtime: Any, variable: str) -> Original:
+    import torch
+
     def is_available(original: Original) -> bool:
         if torch.compiler.is_compiling() or runtime.is_initialized() or variable in os.environ:
             return original()
@@ -51,4 +54,4 @@ def fork_safe_availability(imported: Any, backend: Backend, patch: Patcher) -> N
         finally:
             os.environ.pop(variable, None)
 
-    runtime.is_available.asks_fork_safely = True
+    return is_available

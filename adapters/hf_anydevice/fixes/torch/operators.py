@@ -52,6 +52,9 @@ def adaptive_pooling(torch: Any, backend: Backend, patch: Patcher) -> None:
         grows = all(have > 0 and want % have == 0 for have, want in sides)
         if shrinks or grows:
             return operator.decompose(images, size)
+        if _pools_rightly(torch.device(backend.device_type)):
+            patch.retired = "this device pools to any size"
+            return operator.decompose(images, size)
         with _fallback.noted(
             "adaptive_avg_pool2d", f"has no {backend.name} kernel for sizes that do not divide"
         ):
@@ -62,3 +65,26 @@ def adaptive_pooling(torch: Any, backend: Backend, patch: Patcher) -> None:
     library = aten_library(torch, patch)
     library.impl(operator, pool, key)
     library.impl(operator, pool, f"Autograd{key}")
+
+
+@functools.cache
+def _pools_rightly(device: Any) -> bool:
+    """Starts the driver, so it waits for the first call that it matters to."""
+    import torch
+
+    from ..._modes import unobserved
+
+    def results(images: Any, size: tuple[int, int]) -> Any:
+        pooled = torch.ops.aten._adaptive_avg_pool2d(images, size)
+        gradient = torch.ops.aten._adaptive_avg_pool2d_backward(pooled, images)
+        return torch.cat([pooled.flatten(), gradient.flatten()]).cpu()
+
+    with unobserved():
+        images = torch.arange(35, dtype=torch.float32, device="cpu").sin().view(1, 1, 5, 7)
+        try:
+            return all(
+                torch.allclose(results(images.to(device), size), results(images, size), atol=1e-5)
+                for size in ((3, 4), (8, 9), (3, 9))
+            )
+        except RuntimeError:
+            return False

@@ -53,13 +53,12 @@ def supply_device_queries(torch: Any, backend: Backend, patch: Patcher) -> None:
     upstream="https://github.com/pytorch/pytorch/blob/v2.13.0/torch/amp/autocast_mode.py",
 )
 def supply_autocast_query(torch: Any, backend: Backend, patch: Patcher) -> None:
+    from ..._modes import constant_when_compiled
     from ...backends import probes
 
     plugin = imported_plugin()
     # A compiled model enters autocast too, and must not trace the probe.
-    dtypes = _constant_when_compiled(
-        lambda: list(probes.autocast_dtypes(torch.device(plugin.device_type, 0)))
-    )
+    dtypes = constant_when_compiled(lambda: list(probes.autocast_dtypes(torch.device(plugin.device_type, 0))))
     _supply(plugin.module, {"get_amp_supported_dtype": dtypes}, patch)
 
 
@@ -110,7 +109,8 @@ def count_integers_as_floats(torch: Any, backend: Backend, patch: Patcher) -> No
 
     @patch.around(torch, "histc")
     def histc(original: Original, input: Any, bins: int = 100, min: Any = 0, max: Any = 0, **out: Any) -> Any:
-        if input.device.type != device_type or input.is_floating_point() or out.get("out") is not None:
+        is_on_device = isinstance(input, torch.Tensor) and input.device.type == device_type
+        if not is_on_device or input.is_floating_point() or out.get("out") is not None:
             return original(input, bins, min, max, **out)
         is_exact = -_EXACT_IN_FLOAT32 < min < max < _EXACT_IN_FLOAT32 and input.numel() < _EXACT_IN_FLOAT32
         floats = input.float() if is_exact else input.cpu().double()
@@ -128,9 +128,3 @@ def _supply(module: Any, functions: dict[str, object], patch: Patcher) -> None:
 def _set_each_state(module: Any, states: list[Any]) -> None:
     for card, state in enumerate(states):
         module.set_rng_state(state, card)
-
-
-def _constant_when_compiled(function: Any) -> Any:
-    # What `torch.compiler.assume_constant_result` does, without its second-long import of the compiler.
-    function._dynamo_marked_constant = True
-    return function

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, calling_frame, fix
+from ...patching import NotNeeded, Original, Patcher, calling_frame, fix, is_older
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -123,7 +123,7 @@ def _retarget(module: Any, backend: Backend, patch: Patcher, is_meant: _Rule) ->
                 region.target_values = [backend.device_type, dtype, enabled, cache_enabled]
             return original(region, translator)
 
-    elif hasattr(module, "maybe_autocast"):
+    elif not is_older("transformers", "5"):
         # It returns an empty context when the named device's autocast is off already.
         @patch.around(module, "maybe_autocast")
         def maybe_autocast(

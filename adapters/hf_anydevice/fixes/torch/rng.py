@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Patcher, fix, mentions
+from ...patching import NotNeeded, Patcher, fix
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -16,16 +16,12 @@ if TYPE_CHECKING:
     "torch.utils.checkpoint",
     symptom="Gradient checkpointing with dropout gives wrong gradients, with no error.",
     devices="MPS, plug-ins",
-    versions="torch 2.13 and earlier",
+    versions="all",
     upstream="https://github.com/pytorch/pytorch/issues/127676",
 )
 def checkpoint_rng(checkpoint: Any, backend: Backend, patch: Patcher) -> None:
     # Both variants save a generator only if its module is `_initialized`, and then enter `device(card)`.
-    if (
-        backend.replays_rng_in_checkpoints
-        or hasattr(backend.module, "_initialized")
-        or not mentions(checkpoint.CheckpointFunction.forward, "_initialized")
-    ):
+    if backend.replays_rng_in_checkpoints or hasattr(backend.module, "_initialized"):
         raise NotNeeded("checkpointing replays this device's generator")
     patch.set(backend.module, "_initialized", True)
     if not hasattr(backend.module, "device"):

@@ -5,6 +5,7 @@ Only functions whose code names float64 run under the mode, so no other operator
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._messages import warn_once
+from ..._modes import may_leave_graph
 from ...backends import Backend
 from ...patching import Original, Patcher
 
@@ -26,18 +28,26 @@ _WIDENING = ("double", "cdouble")
 _WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
 
 
-def guard_steps(module: ModuleType, backend: Backend, patch: Patcher) -> bool:
-    """Wrap each function of the module that names float64. Returns whether there was one."""
+def guard_steps(module: ModuleType, backend: Backend, patch: Patcher) -> None:
+    """Wrap each function of the module that names float64."""
+    for owner, name, function in list(_functions(module)):
+        if _is_step(function, backend):
+            patch.around(owner, name)(_guard(backend))
 
-    def run(original: Original, *arguments: Any, **options: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return _run_between_graphs(original, arguments, options, backend)
-        return _run(original, arguments, options, backend)
 
-    steps = [(owner, name) for owner, name, function in _functions(module) if _is_step(function, backend)]
-    for owner, name in steps:
-        patch.around(owner, name)(run)
-    return bool(steps)
+@functools.cache
+def _guard(backend: Backend) -> Original:
+    """Always the same wrapper, so that a step that is guarded again runs in it once."""
+
+    def run(original: Original, /, *arguments: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return _run(original, arguments, options, backend)
+        # The compiler cannot follow the mode. Leaving the graph is worth it only to avoid an error.
+        if backend.float64() == "refused" and may_leave_graph():
+            return torch.compiler.disable(_run)(original, arguments, options, backend)
+        return original(*arguments, **options)
+
+    return run
 
 
 def _functions(module: ModuleType) -> Iterator[tuple[object, str, FunctionType]]:
@@ -57,8 +67,6 @@ def _is_class(value: object, module_name: str | None) -> bool:
 
 
 def _is_step(function: FunctionType, backend: Backend) -> bool:
-    if function.__code__.co_name == "patched":
-        return False  # guarded already
     code = getattr(inspect.unwrap(function), "__code__", function.__code__)
     uses_torch = "torch" in code.co_names or "double" in code.co_names
     # A function that names the device has chosen what to do there.
@@ -82,15 +90,6 @@ def _run(original: Original, arguments: tuple[Any, ...], options: dict[str, Any]
         if any(map(mode.is_away, tree_leaves(result)))
         else result
     )
-
-
-def _run_between_graphs(
-    original: Original, arguments: tuple[Any, ...], options: dict[str, Any], backend: Backend
-) -> Any:
-    """The compiler cannot follow the mode, and where the dtype is accepted `fullgraph` must keep working."""
-    if backend.float64() == "refused":
-        return torch.compiler.disable(_run)(original, arguments, options, backend)
-    return original(*arguments, **options)
 
 
 class _WideOnCpu(TorchFunctionMode):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextvars
-import inspect
 import os
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
-from ...patching import NotNeeded, Original, Patcher, fix, mentions
+from ...patching import NotNeeded, Original, Patcher, absent_before, fix
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -21,15 +20,14 @@ _SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transfor
     "transformers.modeling_utils",
     symptom='Loading a model onto the device, or training one moved there, raises "Unsupported device type".',
     devices="MLU, plug-ins",
-    versions="transformers 5.27",
+    versions="transformers 5.25 and later",
     upstream=f"{_SOURCE}/integrations/hub_kernels.py",
 )
 def hub_kernels(modeling: Any, backend: Backend, patch: Patcher) -> None:
+    absent_before("transformers", "5.25")
+    if not modeling.is_kernels_available() or _kernels_accepts(backend.device_type):
+        raise NotNeeded("the kernels package is not installed, or accepts this device")
     model_class = modeling.PreTrainedModel
-    if not mentions(model_class.from_pretrained, "_kernels_enabled") or not modeling.is_kernels_available():
-        raise NotNeeded("Hub kernels are not used unless asked for")
-    if _kernels_accepts(backend.device_type) or mentions(modeling.kernelize, "device_types"):
-        raise NotNeeded("the kernels package accepts this device, or transformers does not ask it to")
     is_unasked = contextvars.ContextVar("kernels_are_unasked", default=False)
 
     @patch.around(model_class, "from_pretrained")
@@ -76,14 +74,14 @@ def _kernels_accepts(device_type: str) -> bool:
     "transformers.distributed.utils",
     symptom='Tensor parallelism raises "No distributed backend found".',
     devices="MLU",
-    versions="transformers 5.27",
+    versions="transformers 5.19 and later",
     upstream=f"{_SOURCE}/distributed/utils.py",
 )
 def tensor_parallel_backend(distributed: Any, backend: Backend, patch: Patcher) -> None:
-    table = getattr(distributed, "DISTRIBUTED_BACKEND_MAP", None)
-    if table is None or backend.distributed_backend is None or backend.device_type in table:
+    absent_before("transformers", "5.19")
+    if backend.distributed_backend is None or backend.device_type in distributed.DISTRIBUTED_BACKEND_MAP:
         raise NotNeeded("transformers knows the device's backend, or there is none")
-    patch.set_item(table, backend.device_type, backend.distributed_backend)
+    patch.set_item(distributed.DISTRIBUTED_BACKEND_MAP, backend.device_type, backend.distributed_backend)
 
 
 @fix(
@@ -91,15 +89,13 @@ def tensor_parallel_backend(distributed: Any, backend: Backend, patch: Patcher) 
     "transformers.integrations.accelerate",
     symptom="With the bare device name as device_map, every process loads onto card 0.",
     devices="MLU",
-    versions="transformers 5.27",
+    versions="transformers 5",
     upstream=f"{_SOURCE}/integrations/accelerate.py",
 )
 def device_map_rank(integration: Any, backend: Backend, patch: Patcher) -> None:
-    check = getattr(integration, "check_and_set_device_map", None)
-    if backend.distributed_backend is None or check is None or not mentions(check, "LOCAL_RANK"):
-        raise NotNeeded("the device serves one process, or no device gets its rank this way")
-    if mentions(check, backend.device_type) or not mentions(check, "cuda"):
-        raise NotNeeded("transformers adds the rank for this device")
+    if backend.distributed_backend is None or backend.poses_as_cuda:
+        raise NotNeeded("the device serves one process, or gets its rank as CUDA does")
+    absent_before("transformers", "5")
 
     @patch.around(integration, "check_and_set_device_map")
     def with_rank(original: Original, device_map: Any) -> Any:
@@ -119,8 +115,6 @@ def device_map_rank(integration: Any, backend: Backend, patch: Patcher) -> None:
 def idle_cards_notice(trainer: Any, backend: Backend, patch: Patcher) -> None:
     if backend.poses_as_cuda or backend.distributed_backend is None:
         raise NotNeeded("Trainer uses every card, or no launcher could")
-    if "device_count" in inspect.unwrap(trainer.Trainer.__init__).__code__.co_names:
-        raise NotNeeded("Trainer says so itself")
 
     @patch.around(trainer.Trainer, "train")
     def train(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix, mentions
+from ...patching import NotNeeded, Original, Patcher, absent_before, fix, mended_for
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -18,22 +18,19 @@ _WARM_UP_RESERVE = 1.2 * 2**30
     "allocator-warm-up",
     "transformers.modeling_utils",
     symptom="A model that fits fails to load: the warm-up asks for one huge block, or for a negative size.",
-    devices="ROCm, MLU, plug-ins; MPS on transformers 4.57",
-    versions="transformers 4.57 and later",
+    devices="ROCm, MLU, plug-ins; MPS before transformers 5.11",
+    versions="transformers 4.50 and later",
     upstream=f"{_SOURCE}/modeling_utils.py",
 )
 def allocator_warm_up(modeling: Any, backend: Backend, patch: Patcher) -> None:
-    warm_up = getattr(modeling, "caching_allocator_warmup", None)
-    if warm_up is None:
-        raise NotNeeded("this transformers has no warm-up")
-    is_sized = mentions(warm_up, backend.device_type)
-    if is_sized and (not backend.poses_as_cuda or mentions(warm_up, "max")):
-        raise NotNeeded("the warm-up suits this device")
+    absent_before("transformers", "4.50")
+    mended_for(backend, "transformers", mps="5.11")
 
     def is_safe(place: Any) -> bool:
         if not backend.owns(place):
             return True
-        return is_sized and (backend.total_memory(place) or 0) > _WARM_UP_RESERVE
+        # Only for a CUDA card is the block sized.
+        return backend.poses_as_cuda and (backend.total_memory(place) or 0) > _WARM_UP_RESERVE
 
     @patch.around(modeling, "caching_allocator_warmup")
     def warm(original: Original, model: Any, expanded_device_map: Any, *rest: Any, **options: Any) -> None:
@@ -48,15 +45,13 @@ def allocator_warm_up(modeling: Any, backend: Backend, patch: Patcher) -> None:
     "transformers.integrations.accelerate",
     symptom='device_map="auto" counts cached memory as taken, so a second model is offloaded needlessly.',
     devices="MLU",
-    versions="transformers 5.27",
+    versions="transformers 5.4 and later",
     upstream=f"{_SOURCE}/integrations/accelerate.py",
 )
 def device_map_cached_memory(integration: Any, backend: Backend, patch: Patcher) -> None:
-    room = getattr(integration, "get_max_memory", None)
-    if room is None or backend.shares_host_memory or not mentions(room, "memory_reserved"):
-        raise NotNeeded("no device is credited with its cache here")
-    if mentions(room, backend.device_type) or not mentions(room, "cuda"):
-        raise NotNeeded("transformers counts this device's cache")
+    if backend.shares_host_memory or backend.poses_as_cuda:
+        raise NotNeeded("transformers counts this device's cache, or it has no figure of its own")
+    absent_before("transformers", "5.4")
     if not backend.is_known_upstream:
         raise NotNeeded("plugin-device-map counts this device's cache")
 
@@ -81,13 +76,7 @@ def device_map_cached_memory(integration: Any, backend: Backend, patch: Patcher)
 def threaded_loading(loading: Any, backend: Backend, patch: Patcher) -> None:
     if backend.copies_safely_from_threads:
         raise NotNeeded("several threads may copy to this device")
-    steps = (
-        loading.spawn_materialize,
-        loading._materialize_copy,
-        loading.convert_and_load_state_dict_in_model,
-    )
-    if any(mentions(step, backend.device_type) for step in steps):
-        raise NotNeeded("transformers loads onto this device from one thread")
+    absent_before("transformers", "5")
 
     @patch.around(loading, "spawn_materialize")
     def spawn(

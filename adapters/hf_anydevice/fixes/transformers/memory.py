@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, calling_frame, fix, mentions
+from ...patching import NotNeeded, Original, Patcher, absent_before, calling_frame, fix, is_older, mended_for
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
 _SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers"
+# A cache within this share of the device's memory is worth more full than empty.
+_CACHE_SHARE = 0.25
 
 
 @fix(
@@ -22,12 +23,10 @@ _SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transfor
     upstream=f"{_SOURCE}/trainer_utils.py",
 )
 def trainer_memory_metrics(trainer_utils: Any, backend: Backend, patch: Patcher) -> None:
-    tracker_class = trainer_utils.TrainerMemoryTracker
-    stores_text = backend.shares_host_memory and "Not available" in tracker_class.stop.__code__.co_consts
-    if mentions(tracker_class.stop, backend.device_type) and not stores_text:
-        raise NotNeeded("Trainer reports this device's memory")
+    mended_for(backend, "transformers", rocm="4.46", mlu="4.46")
     if not backend.is_known_upstream and not hasattr(backend.module, "memory_allocated"):
         raise NotNeeded("this device has no memory figures")
+    tracker_class = trainer_utils.TrainerMemoryTracker
 
     # `start` reads its caller's name and so cannot be wrapped. It ends by calling this method, and the
     # thread that it starts calls it over and over, which finds the peak where the runtime keeps none.
@@ -74,7 +73,7 @@ def trainer_memory_metrics(trainer_utils: Any, backend: Backend, patch: Patcher)
 @fix(
     "evaluation-cache",
     "transformers.trainer",
-    symptom="eval_accumulation_steps and batch_eval_metrics empty CUDA's cache instead of the device's.",
+    symptom="eval_accumulation_steps and batch_eval_metrics never empty the device's cache, however large.",
     devices="MPS, MLU, plug-ins",
     versions="all",
     upstream=f"{_SOURCE}/trainer.py",
@@ -82,7 +81,7 @@ def trainer_memory_metrics(trainer_utils: Any, backend: Backend, patch: Patcher)
 def evaluation_cache(trainer: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
-    if backend.poses_as_cuda or not mentions(trainer.Trainer.evaluation_loop, "empty_cache"):
+    if backend.poses_as_cuda:
         raise NotNeeded("Trainer empties this device's cache")
     if not hasattr(backend.module, "empty_cache"):
         raise NotNeeded("this device has no cache to empty")
@@ -92,8 +91,12 @@ def evaluation_cache(trainer: Any, backend: Backend, patch: Patcher) -> None:
         original()
         # Only Trainer's calls: scripts make this one at every step, which on MPS also drops compiled graphs.
         caller = calling_frame()
-        if caller.f_globals is vars(trainer) and backend.owns(caller.f_locals["self"].args.device):
-            backend.empty_cache()
+        if caller.f_globals is not vars(trainer) or "self" not in caller.f_locals:
+            return
+        if backend.owns(device := caller.f_locals["self"].args.device):
+            cached, total = backend.cached_memory(), backend.total_memory(device)
+            if cached is None or total is None or cached > total * _CACHE_SHARE:
+                backend.empty_cache()
 
 
 @fix(
@@ -107,12 +110,6 @@ def evaluation_cache(trainer: Any, backend: Backend, patch: Patcher) -> None:
 def pinned_memory(training_args: Any, backend: Backend, patch: Patcher) -> None:
     if backend.is_known_upstream and backend.pins_memory:
         raise NotNeeded("this device pins memory")
-    # Not `mentions`: stock releases name the device there for other reasons, though never as a string.
-    if (
-        backend.device_type
-        in inspect.unwrap(training_args.TrainingArguments.__post_init__).__code__.co_consts
-    ):
-        raise NotNeeded("Trainer does not pin for this device")
 
     @patch.around(training_args.TrainingArguments, "__post_init__")
     def post_init(original: Original, self: Any) -> None:
@@ -126,19 +123,17 @@ def pinned_memory(training_args: Any, backend: Backend, patch: Patcher) -> None:
     "transformers.generation.continuous_batching.utils",
     "transformers.generation.continuous_batching.requests",
     symptom="Continuous batching sizes its cache from the host's memory, from mixed-up figures, or raises.",
-    devices="MLU, plug-ins; MPS on transformers 4.57",
+    devices="MLU, plug-ins; MPS before transformers 5.11",
     versions="transformers 4.57 and later",
     upstream=f"{_SOURCE}/generation/continuous_batching/utils.py",
 )
 def continuous_batching_memory(module: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
-    breakdown = getattr(module, "get_device_and_memory_breakdown", None)
-    if breakdown is None or breakdown.__module__ != module.__name__ or not mentions(breakdown, "cuda"):
-        raise NotNeeded("transformers asks the device")
-    is_mixed_up = backend.shares_host_memory and not mentions(breakdown, "current_allocated_memory")
-    if mentions(breakdown, backend.device_type) and not is_mixed_up:
-        raise NotNeeded("transformers asks this device")
+    absent_before("transformers", "4.57")
+    mended_for(backend, "transformers", rocm="4.57", mps="5.11")
+    if module.__name__.endswith("requests") != is_older("transformers", "5.21"):
+        raise NotNeeded("this release asks in another module")
     if not backend.is_known_upstream and not hasattr(backend.module, "mem_get_info"):
         raise NotNeeded("this device has no memory figures")
 

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix, mentions
+from ...patching import NotNeeded, Original, Patcher, fix, is_older
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -23,12 +23,10 @@ if TYPE_CHECKING:
 def offloaded_cache(cache_utils: Any, backend: Backend, patch: Patcher) -> None:
     if backend.poses_as_cuda:
         raise NotNeeded("CUDA's streams are this device's")
-    if not hasattr(cache_utils.Cache, "offload"):
-        _mend_cache_of_lists(cache_utils, patch)
-    elif mentions(cache_utils.Cache.update, "cuda"):
-        _mend_cache_of_layers(cache_utils.Cache, backend, patch)
+    if is_older("transformers", "4.56"):
+        _mend_cache_of_lists(cache_utils, backend, patch)
     else:
-        raise NotNeeded("the cache uses the device's own streams")
+        _mend_cache_of_layers(cache_utils.Cache, backend, patch)
 
 
 def _mend_cache_of_layers(cache_class: Any, backend: Backend, patch: Patcher) -> None:
@@ -42,7 +40,8 @@ def _mend_cache_of_layers(cache_class: Any, backend: Backend, patch: Patcher) ->
 
     @patch.around(cache_class, "__init__")
     def init(original: Original, self: Any, *arguments: Any, **options: Any) -> None:
-        if not (options.get("offloading") or any(arguments[position : position + 1])):
+        offloads = options.get("offloading") or any(arguments[position : position + 1])
+        if not (offloads and backend.is_available()):
             original(self, *arguments, **options)
             return
         call = inspect.signature(original).bind(self, *arguments, **options)
@@ -61,7 +60,7 @@ def _mend_cache_of_layers(cache_class: Any, backend: Backend, patch: Patcher) ->
         *rest: Any,
         **options: Any,
     ) -> Any:
-        if not self.offloading:
+        if not (self.offloading and backend.is_available()):
             return original(self, key_states, value_states, layer_idx, *rest, **options)
         if layer_idx < len(self.layers):
             move(self.layers[layer_idx], self.layers[layer_idx].prefetch)
@@ -74,7 +73,7 @@ def _mend_cache_of_layers(cache_class: Any, backend: Backend, patch: Patcher) ->
         return states
 
 
-def _mend_cache_of_lists(cache_utils: Any, patch: Patcher) -> None:
+def _mend_cache_of_lists(cache_utils: Any, backend: Backend, patch: Patcher) -> None:
     """Before caches had layer objects, each step of the offloaded one named CUDA."""
     cache_class = cache_utils.OffloadedCache
 
@@ -84,18 +83,23 @@ def _mend_cache_of_lists(cache_utils: Any, patch: Patcher) -> None:
 
     @patch.around(cache_class, "__init__")
     def init(original: Original, self: Any) -> None:
+        if not backend.is_available():
+            original(self)
+            return
         cache_utils.DynamicCache.__init__(self)
         self.original_device, self.beam_idx = [], None
 
     @patch.around(cache_class, "evict_previous_layer")
     def evict(original: Original, self: Any, layer_idx: int) -> None:
-        if len(self) > 1:
+        if not backend.is_available():
+            original(self, layer_idx)
+        elif len(self) > 1:
             move(self, (layer_idx - 1) % len(self), "cpu")
 
     @patch.around(cache_class, "__getitem__")
     def fetch(original: Original, self: Any, layer_idx: int) -> Any:
-        if layer_idx >= len(self):
-            return original(self, layer_idx)  # raises
+        if layer_idx >= len(self) or not backend.is_available():
+            return original(self, layer_idx)
         self.evict_previous_layer(layer_idx)
         device = self.original_device[layer_idx]
         move(self, layer_idx, device)

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix, mentions
+from ...patching import NotNeeded, Original, Patcher, fix
 from .._plugins import DEVICES, imported_plugin
 
 if TYPE_CHECKING:
@@ -26,8 +26,6 @@ _SOURCE = "https://github.com/huggingface/transformers/blob/main/src/transformer
 )
 def follow_accelerate(training_args: Any, backend: Backend, patch: Patcher) -> None:
     plugin = imported_plugin()
-    if mentions(training_args.TrainingArguments._setup_devices, "get_current_accelerator"):
-        raise NotNeeded("transformers follows accelerate's choice")
 
     @patch.around(training_args.TrainingArguments, "_setup_devices")
     def setup_devices(original: Original, self: Any) -> Any:
@@ -52,8 +50,6 @@ def place_pipelines(pipelines: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
     plugin = imported_plugin()
-    if mentions(pipelines.Pipeline.__init__, "get_current_accelerator"):
-        raise NotNeeded("pipelines ask torch for its accelerator")
     signature = inspect.signature(pipelines.Pipeline.__init__)
 
     @patch.around(pipelines.Pipeline, "__init__")
@@ -82,10 +78,6 @@ def place_pipelines(pipelines: Any, backend: Backend, patch: Patcher) -> None:
 )
 def list_the_plugin(utils: Any, backend: Backend, patch: Patcher) -> None:
     plugin = imported_plugin()
-    if not hasattr(utils, "get_available_devices"):
-        raise NotNeeded("this transformers has no get_available_devices")
-    if mentions(utils.get_available_devices, "get_current_accelerator"):
-        raise NotNeeded("transformers asks torch for its accelerator")
 
     @patch.around(utils, "get_available_devices")
     def get_available_devices(original: Original) -> frozenset[str]:

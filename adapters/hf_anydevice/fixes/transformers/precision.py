@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
-from ...patching import NotNeeded, Original, Patcher, fix, mentions
+from ...patching import NotNeeded, Original, Patcher, fix, is_older, mended_for
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -19,14 +19,15 @@ _SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transfor
     "transformers.utils.import_utils",
     symptom="bf16=True is refused, or scripts that ask are told that the device has no bf16.",
     devices="MPS, MLU, plug-ins",
-    versions="transformers 4.46; 4.57 for MLU; all for plug-ins",
+    versions="transformers before 4.56 for MPS and 5.4 for MLU; all for plug-ins",
     upstream=f"{_SOURCE}/utils/import_utils.py",
 )
 def trainer_bf16(import_utils: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
-    if not backend.has_autocast or mentions(import_utils.is_torch_bf16_gpu_available, backend.device_type):
-        raise NotNeeded("transformers gives the right answer for this device")
+    if not backend.has_autocast:
+        raise NotNeeded("the device has no autocast, as transformers says")
+    mended_for(backend, "transformers", rocm="4.46", mps="4.56", mlu="5.4")
 
     @patch.around(import_utils, "is_torch_bf16_gpu_available")
     def has_bf16(original: Original) -> bool:
@@ -42,11 +43,6 @@ def trainer_bf16(import_utils: Any, backend: Backend, patch: Patcher) -> None:
     upstream=f"{_SOURCE}/training_args.py",
 )
 def trainer_tf32(training_args: Any, backend: Backend, patch: Patcher) -> None:
-    if mentions(
-        training_args.is_torch_tf32_available, "hip" if backend.poses_as_cuda else backend.device_type
-    ):
-        raise NotNeeded("transformers asks this device")
-
     @patch.around(training_args.TrainingArguments, "__post_init__")
     def post_init(original: Original, self: Any) -> None:
         if self.use_cpu or not backend.is_available():
@@ -81,7 +77,7 @@ def autocast_queries(model: Any, backend: Backend, patch: Patcher) -> None:
         raise NotNeeded("the device has no autocast but CUDA's")
     device_type = backend.device_type
 
-    if hasattr(model, "_cast_if_autocast_enabled"):
+    if "nemotron" in model.__name__:
         with torch.autocast("cpu", torch.bfloat16):
             values = model._cast_if_autocast_enabled("cpu", torch.ones(1, dtype=torch.float32, device="cpu"))
         if values[-1].dtype == torch.bfloat16:
@@ -95,7 +91,7 @@ def autocast_queries(model: Any, backend: Backend, patch: Patcher) -> None:
             return torch.amp.autocast_mode._cast(values, device_type, torch.get_autocast_dtype(device_type))
 
     else:
-        if not hasattr(model, "is_fp16_enabled") or _asks_by_device(model.is_fp16_enabled):
+        if not is_older("transformers", "4.53") and _asks_by_device(model.is_fp16_enabled):
             raise NotNeeded("the model asks its own device")
 
         @patch.around(model, "is_fp16_enabled")
@@ -109,7 +105,7 @@ def _asks_by_device(is_fp16_enabled: Any) -> bool:
     import torch
 
     with torch.autocast("cpu", torch.float16):
-        return is_fp16_enabled.__code__.co_argcount == 1 and is_fp16_enabled("cpu")
+        return is_fp16_enabled("cpu")
 
 
 @fix(
@@ -127,9 +123,8 @@ def float64_on_cpu(module: Any, backend: Backend, patch: Patcher) -> None:
         raise NotNeeded("this device computes in float64")
     from . import _float64
 
-    if module is not sys.modules.get("transformers.dynamic_module_utils"):
-        if not _float64.guard_steps(module, backend, patch):
-            raise NotNeeded("no model that uses float64 is imported")
+    if module.__name__ != "transformers.dynamic_module_utils":
+        _float64.guard_steps(module, backend, patch)
         return
 
     # Remote code is loaded by file name, past the import hook.

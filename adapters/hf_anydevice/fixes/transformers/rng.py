@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix, mentions
+from ...patching import NotNeeded, Original, Patcher, fix, mended_for
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -24,8 +24,7 @@ _SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transfor
     upstream=_SOURCE,
 )
 def trainer_resume_rng(trainer: Any, backend: Backend, patch: Patcher) -> None:
-    if mentions(trainer.Trainer._save_rng_state, backend.device_type):
-        raise NotNeeded("Trainer saves this device's generator")
+    mended_for(backend, "transformers", rocm="4.46", mlu="4.46")
     _keep_generators(trainer, backend, patch, lambda self: backend.owns(self.args.device))
 
 
@@ -38,11 +37,8 @@ def trainer_resume_rng(trainer: Any, backend: Backend, patch: Patcher) -> None:
     upstream=_SOURCE,
 )
 def trainer_resume_cards(trainer: Any, backend: Backend, patch: Patcher) -> None:
-    save = trainer.Trainer._save_rng_state
-    if backend.shares_host_memory or not mentions(save, backend.device_type):
+    if backend.shares_host_memory or not backend.is_known_upstream:
         raise NotNeeded("there is one card, or trainer-resume-rng saves them all")
-    if mentions(save, "device_count") or not mentions(save, "DISTRIBUTED"):
-        raise NotNeeded("Trainer saves every card's generator")
 
     def uses_several_cards(self: Any) -> bool:
         if self.args.parallel_mode == trainer.ParallelMode.DISTRIBUTED:

@@ -65,6 +65,13 @@ def runtime(device: torch.device) -> Any:
     return torch.get_device_module(device.type)
 
 
+def total_memory(device: torch.device) -> int | None:
+    module = runtime(device)
+    if hasattr(module, "get_device_properties"):
+        return module.get_device_properties(device).total_memory
+    return module.recommended_max_memory() if hasattr(module, "recommended_max_memory") else None
+
+
 def needs_accelerator(device: torch.device) -> None:
     if device.type == "cpu":
         pytest.skip("is about an accelerator")

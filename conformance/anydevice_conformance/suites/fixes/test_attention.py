@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib.util
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from torch.utils._pytree import tree_leaves
 from . import _tiny
 
 LONG = 2048
+# So many layers overflow any device with scores that one layer computes in a moment. Only the first ones run.
+DEPTH = 2048
 REMOTE_MODEL = """
 import torch
 from flash_attn import flash_attn_func
@@ -81,6 +84,25 @@ class _LargestTensor(TorchDispatchMode):
         sizes = [part.numel() for part in tree_leaves(result) if isinstance(part, torch.Tensor)]
         self.elements = max([self.elements, *sizes])
         return result
+
+
+def _overflowing_length(device: torch.device, heads: int) -> int:
+    """At which the float32 scores of `DEPTH` layers outgrow the device."""
+    return math.isqrt((_tiny.total_memory(device) or 2**34) // (4 * DEPTH * heads)) + 64
+
+
+class _Attend(torch.nn.Module):
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        return scaled_dot_product_attention(states, states, states, is_causal=True)
+
+
+class _Deep(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = torch.nn.ModuleList([_Attend()] * DEPTH)
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        return self.layers[0](states)
 
 
 def _saved_elements(step: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, int]:
@@ -165,16 +187,13 @@ def test_sdpa_applies_the_softcap_or_refuses(device: torch.device) -> None:
 
 @pytest.mark.fix("sdpa-memory")
 def test_long_sdpa_training_keeps_no_score_matrix(device: torch.device) -> None:
+    length = _overflowing_length(device, 1)
     # No fused kernel takes heads this wide.
-    on_cpu = (
-        torch.randn(1, 1, 1024, 260, generator=torch.Generator().manual_seed(0)).mul(0.3).requires_grad_()
-    )
-    states = on_cpu.detach().to(device).requires_grad_()
-    out, largest = _saved_elements(
-        lambda: scaled_dot_product_attention(states, states, states, is_causal=True)
-    )
+    on_cpu = torch.randn(1, 1, length, 260, generator=torch.Generator().manual_seed(0)).mul(0.3)
+    states = on_cpu.requires_grad_().detach().to(device).requires_grad_()
+    out, largest = _saved_elements(lambda: _Deep()(states))
     expected = scaled_dot_product_attention(on_cpu, on_cpu, on_cpu, is_causal=True)
-    assert largest < 1024**2
+    assert largest < length**2
     _assert_close(out, expected.detach())
     _assert_close(torch.autograd.grad(out.sum(), states)[0], torch.autograd.grad(expected.sum(), on_cpu)[0])
 
@@ -208,10 +227,15 @@ def test_long_eager_training_keeps_no_score_matrix(
 ) -> None:
     if not hasattr(transformers, "AttentionInterface"):
         pytest.skip("each model has attention of its own")
-    ids, reference = _tiny.tokens(1, 1024), _model(model_type, "eager", sliding_window=100, **settings)
+    length = _overflowing_length(device, 2)
+    ids, reference = _tiny.tokens(1, length), _model(model_type, "eager", sliding_window=100, **settings)
     model = copy.deepcopy(reference).to(device)
+    idle = copy.deepcopy(model.model.layers[0])
+    idle.forward = lambda states, *_, **__: states
+    model.model.layers.extend([idle] * DEPTH)
+    model.config.layer_types += model.config.layer_types[:1] * DEPTH
     loss, largest = _saved_elements(lambda: model(ids.to(device), labels=ids.to(device)).loss)
-    assert largest < 1024**2
+    assert largest < length**2
     loss.backward()
     reference(ids, labels=ids).loss.backward()
     for name, weight in reference.named_parameters():

@@ -29,11 +29,14 @@ def _cached_bytes(runtime: Any) -> int | None:
     )
 
 
-def _assert_empties_the_cache(step: Callable[[], object], device: torch.device) -> None:
+def _assert_empties_the_cache(step: Callable[[], object], device: torch.device, share: float = 0) -> None:
+    """`share` is how much of the device's memory the cache holds at least."""
     runtime = _tiny.runtime(device)
     if not hasattr(runtime, "empty_cache"):
         pytest.skip("the device keeps no cache")
-    torch.empty(300 * _MIB, dtype=torch.uint8, device=device)  # torchvulkan never frees its last 128 MiB
+    size = 300 * _MIB  # torchvulkan never frees its last 128 MiB
+    count = 1 + int((_tiny.total_memory(device) or 0) * share) // size
+    [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(count)]
     before, calls, empty_cache = _cached_bytes(runtime) or 0, [], runtime.empty_cache
     with pytest.MonkeyPatch.context() as watching:
         watching.setattr(runtime, "empty_cache", lambda: calls.append(empty_cache()))
@@ -89,9 +92,9 @@ def test_accelerate_empties_the_devices_cache(device: torch.device) -> None:
 
 
 @pytest.mark.fix("evaluation-cache")
-def test_evaluation_empties_the_devices_cache(device: torch.device, tmp_path: Path) -> None:
+def test_evaluation_empties_a_cache_that_has_grown_large(device: torch.device, tmp_path: Path) -> None:
     trainer = _tiny.trainer(_tiny.llama(use_cache=False), device, tmp_path, eval_accumulation_steps=1)
-    _assert_empties_the_cache(trainer.evaluate, device)
+    _assert_empties_the_cache(trainer.evaluate, device, share=0.3)
 
 
 @pytest.mark.fix("pinned-memory")

@@ -66,8 +66,9 @@ def test_flash_attention_keeps_samples_apart_under_a_mask(device: torch.device) 
 
 
 @pytest.mark.parametrize("model_type", ["bert", "modernbert"])
-def test_an_encoder_keeps_samples_apart(device: torch.device, model_type: str) -> None:
-    _assert_samples_stay_apart(_model(model_type, "sdpa", device), "mask")
+@pytest.mark.parametrize("way", ["positions", "lengths"])
+def test_an_encoder_keeps_samples_apart(device: torch.device, model_type: str, way: str) -> None:
+    _assert_samples_stay_apart(_model(model_type, "sdpa", device), way)
 
 
 @pytest.mark.parametrize("model_type", ["bloom", "mamba", "convbert"])

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._packed_inputs import CACHE_NAMES, Packing, caches_of, tokens_of
+from ._marks import CACHE_NAMES, Packing, caches_of, tokens_of
 
 Arguments = dict[str, Any]
 # These describe the whole row, and the model makes its own for a sample.
@@ -131,8 +131,6 @@ def _split(value: Any, index: Tensor, packing: Packing) -> Any:
         return {key: _split(part, index, packing) for key, part in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_split(part, index, packing) for part in value)
-    if hasattr(type(value), "dense"):  # a long mask, which an outer model has only described
-        value = value.dense()
     if not isinstance(value, Tensor) or value.ndim == 0:
         return value
     index = index.to(value.device)

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..._modes import values_of
 from ...attention._checks import read_lengths
 
 # Position ids can mark samples too, but these have no other use.
@@ -31,7 +33,7 @@ class Packing(NamedTuple):
     lengths: list[int]
     # (B, L) on the host: masked tokens within a sample, if there are any.
     holes: Tensor | None
-    position_ids: Tensor | None
+    position_ids: Tensor | None = None
 
     def starts(self) -> list[int]:
         return [0, *accumulate(self.lengths)][:-1]
@@ -67,10 +69,7 @@ def read_marks(arguments: Mapping[str, Any]) -> Marks | None:
     # Whoever builds a full mask has said who sees whom, and a longer one covers a cache.
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == tokens.shape[:2]):
         return None
-    positions, numbers = (
-        _per_token(arguments.get("position_ids"), tokens),
-        _per_token(arguments.get("seq_idx"), tokens),
-    )
+    positions, numbers = (_per_token(arguments.get(name), tokens) for name in ("position_ids", "seq_idx"))
     if positions is None and numbers is None and bounds is None:
         return None
     if not all(_is_empty(cache) for cache in caches_of(arguments)):
@@ -79,46 +78,45 @@ def read_marks(arguments: Mapping[str, Any]) -> Marks | None:
 
 
 def find_packing(marks: Marks) -> Packing | None:
-    """None unless a row holds more than one sample. Waits for the device."""
+    """None unless a row holds more than one sample, and values can be read. Waits for the device."""
     rows, width = marks.tokens.shape[:2]
-    real = torch.ones(rows * width, dtype=torch.bool, device="cpu")
-    if marks.attention_mask is not None:
-        real = marks.attention_mask.cpu().flatten() != 0
-    kept = real.nonzero().flatten()
+    given = {name: mark for name, mark in marks._asdict().items() if mark is not None and name != "tokens"}
+    on_host = {name: values_of(torch.as_tensor(mark)) for name, mark in given.items()}
+    if any(mark is None for mark in on_host.values()):
+        return None
 
-    def at_kept(tensor: Tensor) -> Tensor:
-        return tensor.cpu().expand(rows, width).flatten()[kept]
+    def flat(name: str) -> Any:
+        """In NumPy, so that no mode or profiler of torch's sees the arithmetic."""
+        return np.broadcast_to(np.array(on_host[name].tolist()), (rows, width)).ravel()  # type: ignore[union-attr]
 
+    real = flat("attention_mask") != 0 if "attention_mask" in given else np.ones(rows * width, bool)
+    kept = np.flatnonzero(real)
     # Whether each real token but the first starts a sample.
-    starts_row = (kept // width).diff() != 0
-    starts = starts_row.clone()
-    if marks.position_ids is not None and len(kept):
+    starts = starts_row = np.diff(kept // width) != 0
+    if "position_ids" in given and len(kept):
         # Not any step other than 1: some methods skip positions, or give an image's tokens the same one.
-        positions = at_kept(marks.position_ids)
-        starts |= (positions.diff() < 0) | (positions[1:] == positions.min())
-    if marks.seq_idx is not None:
-        starts |= at_kept(marks.seq_idx).diff() != 0
-    if marks.cu_seq_lens is not None:
-        starts |= _numbers_by_bounds(marks.cu_seq_lens, kept, rows * width, marks.tokens).diff() != 0
-    if torch.equal(starts, starts_row):
+        positions = flat("position_ids")[kept]
+        starts = starts | (np.diff(positions) < 0) | (positions[1:] == positions.min())
+    if "seq_idx" in given:
+        starts = starts | (np.diff(flat("seq_idx")[kept]) != 0)
+    if (bounds := on_host.get("cu_seq_lens")) is not None:
+        starts = starts | (np.diff(_numbers_by_bounds(bounds, kept, rows * width, marks.tokens)) != 0)
+    if np.array_equal(starts, starts_row):
         return None
 
     firsts = [int(kept[0]), *kept[1:][starts].tolist()]
     stops = [*(kept[:-1][starts] + 1).tolist(), int(kept[-1]) + 1]
     cuts = sorted({*firsts, *stops, *range(0, rows * width + 1, width)})
-    holes = None
-    if sum(stops) - sum(firsts) > len(kept):
-        holes = torch.zeros_like(real)
-        for first, stop in zip(firsts, stops, strict=True):
-            holes[first:stop] = ~real[first:stop]
-        holes = holes.view(rows, width)
-    return Packing((rows, width), [stop - first for first, stop in pairwise(cuts)], holes, marks.position_ids)
+    holes = np.zeros_like(real)
+    for first, stop in zip(firsts, stops, strict=True):
+        holes[first:stop] = ~real[first:stop]
+    lengths = [stop - first for first, stop in pairwise(cuts)]
+    return Packing((rows, width), lengths, torch.from_numpy(holes).view(rows, width) if holes.any() else None)
 
 
-def _numbers_by_bounds(bounds: Tensor, kept: Tensor, count: int, tokens: Tensor) -> Tensor:
-    bounds = torch.as_tensor(bounds).flatten().cpu()
-    lengths = read_lengths("cu_seq_lens_q", bounds, None, tokens)
-    numbers = torch.repeat_interleave(torch.tensor(lengths, dtype=torch.int64, device="cpu"))
+def _numbers_by_bounds(bounds: Tensor, kept: Any, count: int, tokens: Tensor) -> Any:
+    lengths = read_lengths("cu_seq_lens_q", bounds.flatten(), None, tokens)
+    numbers = np.repeat(np.arange(len(lengths)), lengths)
     if len(numbers) == len(kept):  # the bounds count real tokens alone
         return numbers
     if len(numbers) > count or (len(kept) and len(numbers) <= kept[-1]):

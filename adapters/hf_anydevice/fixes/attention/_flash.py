@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import sys
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +13,7 @@ from packaging.version import Version
 from ... import attention
 from ..._messages import warn_once
 from ...attention import _stand_in, bert_padding
+from ...backends import Backend
 from ...patching import Original, Patcher
 from . import _flash_imports
 
@@ -30,11 +29,11 @@ def stands_in() -> bool:
     return not (is_flash_attn_2_available() and _flash_imports.real_one_imports())
 
 
-def serve_flash_attention(modeling_utils: Any, patch: Patcher, backend_name: str | None) -> None:
+def serve_flash_attention(modeling_utils: Any, patch: Patcher, backend: Backend | None) -> None:
     flash_utils = importlib.import_module("transformers.modeling_flash_attention_utils")
     if hasattr(flash_utils, "_lazy_imports"):
         _serve_loader(flash_utils, patch)
-        _accept_name(modeling_utils, flash_utils, patch, backend_name)
+        _accept_name(modeling_utils, flash_utils, patch, backend)
         _suit_gpt2(modeling_utils, patch)
     else:
         _serve_attention_classes(modeling_utils, flash_utils, patch)
@@ -60,7 +59,7 @@ def _serve_loader(flash_utils: Any, patch: Patcher) -> None:
     patch.on_undo(unload)
 
 
-def _accept_name(modeling_utils: Any, flash_utils: Any, patch: Patcher, backend_name: str | None) -> None:
+def _accept_name(modeling_utils: Any, flash_utils: Any, patch: Patcher, backend: Backend | None) -> None:
     def is_ours(model: Any, name: str | None) -> bool:
         offers_flash = model._supports_flash_attn or getattr(model, "_supports_flash_attn_2", False)
         if name != FLASH or not offers_flash:
@@ -68,29 +67,29 @@ def _accept_name(modeling_utils: Any, flash_utils: Any, patch: Patcher, backend_
         kernels = getattr(model, "_compatible_flash_implementations", None) or [FLASH]
         return (FLASH in kernels or _KERNEL_WITH_SINKS in kernels) and stands_in()
 
-    def hub_has_kernel() -> bool:
-        kernel = getattr(flash_utils, "FLASH_ATTN_KERNEL_FALLBACK", {}).get(FLASH)
-        devices = getattr(flash_utils, "FLASH_ATTN_KERNEL_DEVICES", {}).get(kernel, ())
-        return backend_name in devices and modeling_utils.is_kernels_available()
+    def hub_kernel(model: Any) -> str | None:
+        """The one that upstream would fetch for this device. Beside an idle plug-in, that is NVIDIA's."""
+        device = backend.name if backend and backend.is_available() else "cuda"
+        offered = getattr(model, "_compatible_flash_implementations", None) or [FLASH]
+        for name in [FLASH] if FLASH in offered else offered:
+            kernel = getattr(flash_utils, "FLASH_ATTN_KERNEL_FALLBACK", {}).get(name, name)
+            if device in getattr(flash_utils, "FLASH_ATTN_KERNEL_DEVICES", {}).get(kernel, ()):
+                return kernel if modeling_utils.is_kernels_available() else None
+        return None
 
-    @patch.around(modeling_utils.PreTrainedModel, "get_correct_attn_implementation")
-    def _(
-        original: Original, model: Any, requested_attention: str | None, *arguments: Any, **options: Any
-    ) -> str:
-        if not is_ours(model, requested_attention):
-            return original(model, requested_attention, *arguments, **options)
+    def choose(original: Original, model: Any, name: str | None, *rest: Any, **options: Any) -> str:
+        if not is_ours(model, name):
+            return original(model, name, *rest, **options)
+        if original.__name__.startswith("_check") and (kernel := hub_kernel(model)):
+            try:
+                return original(model, name, *rest, **options)
+            except Exception as error:  # offline, or no build for this torch
+                cause = error.__context__ or error  # upstream raises that flash_attn is missing in its place
+                warn_once(f"{kernel} did not load ({cause!r:.300}), so flash attention runs on our kernels.")
         return _prepare(model, flash_utils, patch)
 
-    @patch.around(modeling_utils.PreTrainedModel, "_check_and_adjust_attn_implementation")
-    def _(
-        original: Original, model: Any, attn_implementation: str | None, *arguments: Any, **options: Any
-    ) -> str:
-        if not is_ours(model, attn_implementation):
-            return original(model, attn_implementation, *arguments, **options)
-        if hub_has_kernel():
-            with suppress(Exception):  # offline, or no build for this torch
-                return original(model, attn_implementation, *arguments, **options)
-        return _prepare(model, flash_utils, patch)
+    for method in ("get_correct_attn_implementation", "_check_and_adjust_attn_implementation"):
+        patch.around(modeling_utils.PreTrainedModel, method)(choose)
 
 
 def _prepare(model: Any, flash_utils: Any, patch: Patcher) -> str:
@@ -118,12 +117,11 @@ def _substitute(cls: type, config: Any) -> str | None:
 
 def _suit_gpt2(modeling_utils: Any, patch: Patcher) -> None:
     functions = modeling_utils.AttentionInterface._global_mapping
-    original = functions[FLASH]
     in_float32 = torch.nn.Linear.__new__(torch.nn.Linear)
     vars(in_float32)["weight"] = SimpleNamespace(dtype=torch.float32)
 
-    @functools.wraps(original)
-    def attend(layer: Any, query: Any, *rest: Any, **options: Any) -> Any:
+    @patch.around(modeling_utils, "flash_attention_forward", [functions])
+    def _(original: Original, layer: Any, query: Any, *rest: Any, **options: Any) -> Any:
         if type(layer).__name__ == "GPT2Attention" and options.get("is_causal") is False:
             # Some releases say so whenever there is a mask, though flash attention's holds only padding.
             options["is_causal"] = not layer.is_cross_attention and getattr(layer.config, "is_causal", True)
@@ -131,8 +129,6 @@ def _suit_gpt2(modeling_utils: Any, patch: Patcher) -> None:
         if query.dtype == torch.float32 and not any(isinstance(p, torch.nn.Linear) for p in layer.modules()):
             layer = SimpleNamespace(**vars(layer), modules=lambda: [in_float32])
         return original(layer, query, *rest, **options)
-
-    patch.set_item(functions, FLASH, attend)
 
 
 def _serve_attention_classes(modeling_utils: Any, flash_utils: Any, patch: Patcher) -> None:

@@ -7,47 +7,31 @@ head and its loss get the packed rows either way.
 
 from __future__ import annotations
 
-import importlib
+import functools
 import inspect
 import sys
-import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._messages import warn_once
+from ..._modes import is_traced, is_transformed
 from ...patching import Original, Patcher
-from . import _flash_loading
 from ._apart import can_split, refusal, run_apart
-from ._packed_inputs import BOUNDARY_ARGUMENTS, Marks, Packing, find_packing, read_marks, tokens_of
-from ._plain_models import FLASH_READS_POSITIONS, NOT_FROM_ZERO, PLAIN_MODULES
+from ._marks import BOUNDARY_ARGUMENTS, Marks, Packing, find_packing, read_marks, tokens_of
+from ._models import has_interface, is_encoder, is_plain, uses_flash
+from ._scope import DECIDED, Scope, running, within
 
 Applies = Callable[[Any, torch.device], bool]
 Arguments = dict[str, Any]
-_MASKED = ("sdpa", "eager", "anydevice")
 _OWN_MARKS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
 
-
-class _Scope(NamedTuple):
-    """What the models further out have found."""
-
-    # The marks have been read. Position ids that a stock model makes on the way in are not the user's.
-    is_decided: bool = False
-    # Samples that wait for a body, and a list to which each body that takes them adds itself.
-    packing: Packing | None = None
-    takers: list[Any] | None = None
-    # While a plain body runs: each token's span (B, L), and outside compiled graphs their lengths.
-    numbers: Tensor | None = None
-    lengths: list[int] | None = None
-
-
-class _Running(threading.local):
-    def __init__(self) -> None:
-        self.scope = _Scope()
-
-
-running = _Running()
+# The fix's test for the calls that it serves, and that of `register_attention`.
+_served: dict[Patcher, Applies] = {}
+_encoders_seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Forward(NamedTuple):
@@ -58,20 +42,32 @@ class _Forward(NamedTuple):
     is_stock: bool
 
 
-def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies, masks: tuple[str, ...]) -> None:
-    """`masks` names the attention implementations whose masks are to separate the samples."""
+def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies) -> None:
     base = modeling_utils.PreTrainedModel
     previous = vars(base).get("__init_subclass__")
 
+    def guard(cls: type) -> None:
+        # Not `__call__`: PEFT calls `forward` itself, and accelerate moves the inputs between the two.
+        if patch.is_live and (wrapper := _wrapper_for(cls, base)):
+            patch.around(cls, "forward")(wrapper)
+
     def __init_subclass__(cls: Any, /, **options: Any) -> None:
         (previous.__get__(None, cls) if previous else super(base, cls).__init_subclass__)(**options)
-        _guard(cls, base, patch, applies)
+        guard(cls)
 
+    patch.set_item(_served, patch, applies)
     patch.set(base, "__init_subclass__", classmethod(__init_subclass__))
     for cls in set(_subclasses(base)):
-        _guard(cls, base, patch, applies)
-    if hasattr(modeling_utils, "AttentionInterface"):
-        _separate_in_masks(patch, masks)
+        guard(cls)
+
+
+def separate_in_masks(masking: Any, patch: Patcher) -> None:
+    patch.around(masking, "sdpa_mask", [masking.AttentionMaskInterface._global_mapping])(_separate)
+
+
+def without_packing(generate: Original, /, *arguments: Any, **options: Any) -> Any:
+    """Around `generate`, which makes position ids of its own: reading them would only cost a wait."""
+    return within(DECIDED, generate, *arguments, **options)
 
 
 def _subclasses(cls: Any) -> Iterator[type]:
@@ -80,32 +76,37 @@ def _subclasses(cls: Any) -> Iterator[type]:
         yield from _subclasses(child)
 
 
-def _guard(cls: type, base: type, patch: Patcher, applies: Applies) -> None:
-    if not inspect.isfunction(vars(cls).get("forward")):
-        return
+def _wrapper_for(cls: type, base: type) -> Original | None:
+    """The user's own classes are left as they are."""
+    is_ours = cls.__module__.startswith(("transformers.", "transformers_modules."))
+    return _wrapper(cls, base) if is_ours and inspect.isfunction(vars(cls).get("forward")) else None
+
+
+@functools.cache
+def _wrapper(cls: type, base: type) -> Original | None:
     parameters = list(inspect.signature(vars(cls)["forward"]).parameters.values())[1:]
     positional = tuple(p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD)
     named = frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
     if "input_ids" not in named and "inputs_embeds" not in named:
-        return
+        return None
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
     signature = _Forward(named, takes_any, is_stock=cls.__module__.startswith("transformers."))
 
-    # Not `__call__`: PEFT calls `forward` itself, and accelerate moves the inputs between the two.
-    @patch.around(cls, "forward")
-    def _(original: Original, model: Any, /, *values: Any, **options: Any) -> Any:
+    def forward(original: Original, model: Any, /, *values: Any, **options: Any) -> Any:
         arguments = {**dict(zip(positional, values, strict=False)), **options}
         tokens = tokens_of(arguments)
         if (
             tokens is None
             or tokens.shape[1] < 2
             or len(arguments) != len(values) + len(options)
-            or not applies(model, tokens.device)
             or (running.scope.is_decided and running.scope.packing is None)
-            or _is_being_exported()
+            or not any(applies(model, tokens.device) for applies in _served.values())
+            or _must_not_read()
         ):
             return original(model, *values, **options)
         return _Call(original, model, signature, base).run(arguments, tokens, values, options)
+
+    return forward
 
 
 class _Call:
@@ -114,21 +115,43 @@ class _Call:
 
     def run(self, arguments: Arguments, tokens: Tensor, values: tuple[Any, ...], options: Arguments) -> Any:
         outer, is_stock = running.scope, self.signature.is_stock
-        marks = None if outer.is_decided else read_marks(arguments)
-        if marks is None and outer.packing is not None:
+        given = None if outer.is_decided else read_marks(arguments)
+        marks = given and self._meant(given)
+        if given is None and outer.packing is not None:
             if tokens.shape[:2] == outer.packing.shape:
                 return self._run_packed(arguments, outer.packing, outer.takers or [])
-        elif marks is not None and torch.compiler.is_compiling() and not _uses_flash(self.model):
+        elif marks and torch.compiler.is_compiling() and not uses_flash(self.model):
             if is_stock or not self._has_inner_model():
                 return self._run_in_graph(arguments, marks)
-        elif marks is not None and (packing := _outside_graph(find_packing)(marks)) is not None:
+        elif given and marks and (packing := _outside_graph(find_packing)(marks)):
             takers = [self.model]
-            output = self._run_packed(arguments, packing, takers)
+            output = self._run_packed(arguments, packing._replace(position_ids=given.position_ids), takers)
             # Other code may have unpacked the samples itself.
             if is_stock and len(takers) == 1:
                 raise ValueError(refusal(self.model, "no model within it is called with these tokens"))
             return output
-        return self._within(_Scope(is_decided=is_stock), options, values)
+        return within(Scope(is_decided=is_stock), self.forward, self.model, *values, **options)
+
+    def _meant(self, marks: Marks) -> Marks | None:
+        """In an encoder that is given a mask, positions that restart may be the segments of one sample."""
+        model = self.model
+        if (
+            marks.position_ids is None
+            or marks.attention_mask is None
+            or uses_flash(model)
+            or not is_encoder(model)
+        ):
+            return marks
+        if marks.cu_seq_lens is not None or marks.seq_idx is not None:
+            return marks._replace(position_ids=None)
+        if not torch.compiler.is_compiling() and model not in _encoders_seen:
+            _encoders_seen.add(model)  # one look: each would wait for the device
+            if find_packing(marks):
+                warn_once(
+                    "an encoder got an attention_mask and position_ids that restart, so a row's segments "
+                    "see each other. If they are packed samples, pass cu_seq_lens_q or seq_idx, or no mask."
+                )
+        return None
 
     def _run_packed(self, arguments: Arguments, packing: Packing, takers: list[Any]) -> Any:
         named, takes_any, is_stock = self.signature
@@ -140,12 +163,12 @@ class _Call:
             arguments = {name: value for name, value in arguments.items() if name not in unwanted}
         is_head = "labels" in named or not is_stock or not can_split(arguments, packing)
         if is_head and self._has_inner_model():
-            return self._within(_Scope(is_stock, packing, takers), arguments)
+            return self._within(Scope(is_stock, packing, takers), arguments)
 
         takers.append(self.model)
         if not is_stock and any(arguments.get(name) is not None for name in named.intersection(_OWN_MARKS)):
-            return self._within(_Scope(is_decided=True), arguments)  # it was written for packed rows
-        device = _device_of(arguments)
+            return self._within(DECIDED, arguments)  # it was written for packed rows
+        device = tokens_of(arguments).device  # type: ignore[union-attr]
         has_positions = packing.position_ids is not None
         if (
             packing.position_ids is not None
@@ -155,10 +178,10 @@ class _Call:
             arguments = {**arguments, "position_ids": packing.position_ids.to(device)}
         mask = arguments.get("attention_mask")
         is_padding_mask = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
-        if packing.holes is None and is_padding_mask and _is_plain(self.model, has_positions):
+        if packing.holes is None and is_padding_mask and is_plain(self.model, has_positions):
             return self._run_in_one_pass({**arguments, "attention_mask": None}, packing, device)
         return _outside_graph(run_apart)(
-            lambda sample: self._within(_Scope(is_decided=True), sample),
+            lambda sample: self._within(DECIDED, sample),
             self.model,
             {name: value for name, value in arguments.items() if name not in BOUNDARY_ARGUMENTS},
             named | ({"return_dict"} if takes_any and is_stock else set()),
@@ -166,15 +189,16 @@ class _Call:
         )
 
     def _run_in_one_pass(self, arguments: Arguments, packing: Packing, device: torch.device) -> Any:
-        scope, has_interface = _Scope(is_decided=True), _has_interface(self.model)
+        scope = DECIDED
         # Without the interface, flash attention looks for zeros. Rotary embeddings see only differences.
-        if arguments.get("position_ids") is None or not has_interface:
+        if arguments.get("position_ids") is None or not has_interface(self.model):
             arguments["position_ids"] = packing.places().to(device)
-        if not _uses_flash(self.model):
+        if not uses_flash(self.model):
             scope = scope._replace(numbers=packing.numbers().to(device), lengths=packing.lengths)
-        elif has_interface:
-            is_ours = self.model.config._attn_implementation == _flash_loading.FLASH
-            place = "cpu" if is_ours and _flash_loading.stands_in() else device  # spares a wait a layer
+            # Given a mask, upstream does not look for the samples again, and still says how plain its own is.
+            arguments["attention_mask"] = torch.ones(packing.shape, dtype=torch.long, device=device)
+        elif has_interface(self.model):
+            place = "cpu" if _has_our_flash(self.model) else device  # spares a wait a layer
             bounds = torch.tensor([*packing.starts(), sum(packing.lengths)], dtype=torch.int32, device=place)
             arguments |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
             arguments |= {"max_length_q": max(packing.lengths), "max_length_k": max(packing.lengths)}
@@ -182,88 +206,50 @@ class _Call:
 
     def _run_in_graph(self, arguments: Arguments, marks: Marks) -> Any:
         body = getattr(self.model, self.model.base_model_prefix, self.model)
-        is_plain = _is_plain(body, marks.position_ids is not None)
-        cause = "" if is_plain else refusal(self.model, "a compiled graph cannot run them one by one")
+        takes_mask = is_plain(body, arguments.get("position_ids") is not None)
+        cause = "" if takes_mask else refusal(self.model, "a compiled graph cannot run them one by one")
         numbers, places = torch.ops.hf_anydevice.sample_numbers(marks.tokens.detach(), *marks[1:], cause)
-        if not is_plain:
+        if not takes_mask:
             # The numbers are zeros here. A check whose result is unused would be cut from the graph.
             name = "input_ids" if marks.tokens.ndim == 2 else "inputs_embeds"
             tokens = marks.tokens + numbers.amax().to(marks.tokens.dtype)
-            return self._within(_Scope(is_decided=True), {**arguments, name: tokens})
+            return self._within(DECIDED, {**arguments, name: tokens})
         if arguments.get("position_ids") is None:
             arguments = {**arguments, "position_ids": places}
-        return self._within(_Scope(is_decided=True, numbers=numbers), arguments)
+        return self._within(Scope(is_decided=True, numbers=numbers), arguments)
 
-    def _within(self, scope: _Scope, options: Arguments, values: tuple[Any, ...] = ()) -> Any:
-        outer, running.scope = running.scope, scope
-        try:
-            return self.forward(self.model, *values, **options)
-        finally:
-            running.scope = outer
+    def _within(self, scope: Scope, options: Arguments) -> Any:
+        return within(scope, self.forward, self.model, **options)
 
     def _has_inner_model(self) -> bool:
         return any(isinstance(part, self.base) and part is not self.model for part in self.model.modules())
 
 
-def _device_of(arguments: Arguments) -> torch.device:
-    tokens = tokens_of(arguments)
-    assert tokens is not None
-    return tokens.device
-
-
-def _is_plain(body: Any, has_positions: bool) -> bool:
-    config = body.config
-    if _module_of(body) not in PLAIN_MODULES or getattr(config, "add_cross_attention", False):
-        return False
-    if config.model_type in NOT_FROM_ZERO and not has_positions:
-        return False
-    if not _has_interface(body):
-        return _uses_flash(body) and config.model_type in FLASH_READS_POSITIONS
-    return _uses_flash(body) or config._attn_implementation in _MASKED
-
-
-def _module_of(model: Any) -> str:
-    # FSDP and parametrizations put a class of their own in front.
-    modules = [cls.__module__ for cls in type(model).__mro__ if not cls.__module__.startswith("torch.")]
-    return modules[0]
-
-
-def _has_interface(body: Any) -> bool:
-    names = vars(sys.modules[_module_of(body)])
-    has_masks = "create_causal_mask" in names or "create_bidirectional_mask" in names
-    return has_masks and "ALL_ATTENTION_FUNCTIONS" in names
-
-
-def _uses_flash(model: Any) -> bool:
-    return "flash" in (model.config._attn_implementation or "")
+def _has_our_flash(model: Any) -> bool:
+    loaded = getattr(sys.modules["transformers.modeling_flash_attention_utils"], "_flash_fn", None)
+    is_ours = getattr(loaded, "__module__", "").startswith("hf_anydevice.")
+    return is_ours and model.config._attn_implementation == "flash_attention_2"
 
 
 def _outside_graph(function: Original) -> Original:
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
-def _is_being_exported() -> bool:
-    """An exported program must run without this package."""
-    return torch.jit.is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)
+def _must_not_read() -> bool:
+    """Only a compiled graph may ask when it runs: an exported or traced one must run without this package."""
+    if not torch.compiler.is_compiling():
+        return is_traced()
+    return getattr(torch.compiler, "_is_exporting_flag", False) or is_transformed()
 
 
-def _separate_in_masks(patch: Patcher, names: tuple[str, ...]) -> None:
-    masking = importlib.import_module("transformers.masking_utils")
-    builders = masking.AttentionMaskInterface._global_mapping
-
-    def separating(original: Original) -> Original:
-        def build(*arguments: Any, **options: Any) -> Any:
-            numbers = running.scope.numbers
-            if numbers is not None and "mask_function" in options:
-                # A static cache has slots beyond the tokens.
-                spare = options["kv_length"] - numbers.shape[1]
-                numbers = torch.nn.functional.pad(numbers, (0, spare), value=-1) if spare > 0 else numbers
-                same_sample = masking.packed_sequence_mask_function(numbers)
-                options["mask_function"] = masking.and_masks(options["mask_function"], same_sample)
-                options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-            return original(*arguments, **options)
-
-        return build
-
-    for name in names:
-        patch.set_item(builders, name, separating(builders[name]))
+def _separate(build: Original, batch: int, queries: Any, length: int, **options: Any) -> Any:
+    """Around `sdpa_mask`, from which eager attention's mask is made too."""
+    if (numbers := running.scope.numbers) is not None:
+        # A static cache has slots beyond the tokens.
+        spans = torch.nn.functional.pad(numbers, (0, max(0, length - numbers.shape[1])), value=-1)
+        sees = options["mask_function"]
+        options["mask_function"] = lambda row, head, query, key: (
+            sees(row, head, query, key) & (spans[row, query] == spans[row, key])
+        )
+        options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    return build(batch, queries, length, **options)

@@ -1,0 +1,73 @@
+"""What the user's code may have switched on around ours: modes, tracers and function transforms."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.utils._python_dispatch import _disable_current_modes
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_KEY = torch._C._TorchDispatchModeKey
+_TRACING_MODES = (_KEY.FAKE, _KEY.PROXY, _KEY.FUNCTIONAL)
+_ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own questions to torch: no mode, transform or tracer sees them or changes their answer."""
+    trace = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+            yield
+    finally:
+        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+
+
+def is_traced() -> bool:
+    """Whether operators are being recorded or only pretended, so that no branch may depend on a value."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    if torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):
+        return True
+    return any(torch._C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES)
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """What `torch.compiler.assume_constant_result` does, without its second-long import of the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant_when_compiled
+def may_leave_graph() -> bool:
+    """While compiling: False under `fullgraph=True` and in an export."""
+    from torch._dynamo.symbolic_convert import tls
+
+    translator = getattr(tls, "current_tx", None)
+    return translator is not None and not translator.one_graph
+
+
+def is_transformed() -> bool:
+    """Whether this runs within `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_ordinary(tensor: object) -> bool:
+    """False for a subclass, which may bring its own operators, and for a nested tensor."""
+    return isinstance(tensor, Tensor) and type(tensor) in _ORDINARY_TYPES and not tensor.is_nested
+
+
+def values_of(tensor: Tensor) -> Tensor | None:
+    """A copy on the host, which waits for the device. None for a meta, fake or `vmap`'s tensor."""
+    while _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    if tensor.is_meta or _functorch.is_functorch_wrapped_tensor(tensor) or hasattr(tensor, "fake_mode"):
+        return None
+    with torch._C._DisableFuncTorch():
+        return tensor.cpu()

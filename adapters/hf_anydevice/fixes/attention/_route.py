@@ -1,0 +1,85 @@
+"""Which kernel serves a call of sdpa or eager attention, and the places where such a call comes in."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..._modes import is_traced, is_transformed
+from ...patching import Original
+from . import _kernels, _room
+from ._call import Call, read_layer, read_sdpa
+from ._masks import DescribedMask, as_tensor
+from ._switches import is_on
+
+
+def choose(call: Call, stock: Original) -> Callable[[Call], Tensor] | None:
+    """For torch's attention. None leaves the call to `stock`."""
+    device, mask = call.query.device, call.attn_mask
+    is_real = not (is_traced() or is_transformed())
+    if is_real and isinstance(mask, DescribedMask) and mask.pattern.lengths and _kernels.accept(call):
+        return _kernels.fastest
+    if is_real and is_on("sdpa-memory", device) and _room.sdpa_overflows(call) and _kernels.accept(call):
+        return _kernels.tiled
+    if is_on("sdpa-forward-kernel", device):
+        if call.dropout_p > 0 and not call.needs_grad():
+            return _kernels.math
+        if is_real and mask is not None and _kernels.gives_nan_for_hidden_rows(stock, call):
+            return functools.partial(_kernels.with_hidden_rows_opened, stock)
+    return None
+
+
+def sdpa(stock: Original, *arguments: Any, **options: Any) -> Any:
+    """Around `torch.nn.functional.scaled_dot_product_attention`."""
+    call = read_sdpa(arguments, options)
+    if call is not None and (kernel := choose(call, stock)):
+        return kernel(call)
+    return stock(*map(as_tensor, arguments), **{name: as_tensor(value) for name, value in options.items()})
+
+
+def anydevice(
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    """In transformers' attention interface, under our name."""
+    call = read_layer(layer, query, key, value, attention_mask, **options)
+    has_head_mask = options.get("head_mask") is not None
+    if not (has_head_mask or options.get("position_bias") is not None or _is_learned(attention_mask)):
+        return _kernels.own(call), None
+    if call.softcap or call.sinks is not None or has_head_mask:
+        raise ValueError(
+            f"{type(layer).__name__} has a head mask, or a learned bias beside a softcap or sinks, "
+            'which the tiled kernel does not take. Load the model with attn_implementation="eager".'
+        )
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
+
+
+def capped_sdpa(stock: Original, layer: Any, query: Tensor, *rest: Any, **options: Any) -> Any:
+    """Around transformers' sdpa, which would drop a softcap."""
+    is_ours = options.get("softcap") and is_on("sdpa-softcap", query.device)
+    return (anydevice if is_ours else stock)(layer, query, *rest, **options)
+
+
+def eager(stock: Original, layer: Any, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
+    """Around a model's eager attention. Ours has no weights to give to whoever waits for them."""
+    is_ours = is_on("eager-attention-memory", query.device) and not (is_traced() or is_transformed())
+    if is_ours and _room.eager_overflows(query, key, options) and not _wants_weights(layer, options):
+        value, mask, *more = rest
+        given = options | dict(zip(list(inspect.signature(stock).parameters)[5:], more, strict=False))
+        if not _is_learned(mask):  # eager attention hides only what the mask hides
+            call = read_layer(layer, query, key, value, mask, **given | {"is_causal": False})
+            return _kernels.own(call, only_tiled=True), None
+    return stock(layer, query, key, *rest, **options)
+
+
+def _is_learned(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.requires_grad
+
+
+def _wants_weights(layer: Any, options: dict[str, Any]) -> bool:
+    return options.get("output_attentions") or layer.config.output_attentions or _room.is_watched(layer)

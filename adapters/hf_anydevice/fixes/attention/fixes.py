@@ -1,0 +1,200 @@
+"""Each fix switches its reason on, and sends the calls that it may apply to along the one route."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from ...patching import NotNeeded, Original, Patcher, absent_before, fix, is_older, mended_in
+from ._switches import device_types
+
+if TYPE_CHECKING:
+    from ...backends import Backend
+
+_SOURCE = "https://github.com/huggingface/transformers/blob/main/src/transformers"
+# A softcap or sinks keep these from sdpa, so eager is what they get by default.
+_EAGER_MODELS = (
+    "flint gemma2 gpt_oss granite_swa granitemoe_swa mimo_v2_flash openai_privacy_filter t5gemma vaultgemma"
+)
+_EAGER_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in _EAGER_MODELS.split()}
+
+
+def _take_sdpa(name: str, backend: Backend, patch: Patcher) -> None:
+    import torch
+
+    from . import _route
+
+    patch.set_item(device_types, name, backend.device_type)
+    patch.around(torch.nn.functional, "scaled_dot_product_attention")(_route.sdpa)
+
+
+@fix(
+    "sdpa-forward-kernel",
+    "torch",
+    symptom="Attention raises on dropout when no gradient is needed, as in frozen layers or under reentrant "
+    "checkpointing, and on some releases turns left-padded batches to NaN.",
+    devices="MPS",
+    versions="all",
+    upstream="https://github.com/pytorch/pytorch/issues/156707",
+)
+def forward_kernel(torch: Any, backend: Backend, patch: Patcher) -> None:
+    if backend.drops_attention_without_grad:
+        raise NotNeeded("this device has no kernel of its own for inputs that need no gradient")
+    _take_sdpa("sdpa-forward-kernel", backend, patch)
+
+
+@fix(
+    "sdpa-memory",
+    "torch",
+    symptom="Attention that the device cannot fuse keeps every score matrix, and runs out of memory.",
+    devices="all, wherever torch would take its math kernel",
+    versions="all",
+    upstream="https://github.com/pytorch/pytorch/blob/main/aten/src/ATen/native/transformers/attention.cpp",
+)
+def memory(torch: Any, backend: Backend, patch: Patcher) -> None:
+    _take_sdpa("sdpa-memory", backend, patch)
+
+
+@fix(
+    "attention-masks",
+    "transformers.masking_utils",
+    symptom="A sliding window, padding or packing costs a mask that grows with the square of the length.",
+    devices="all",
+    versions="transformers 4.53 and later",
+    upstream=f"{_SOURCE}/masking_utils.py",
+)
+def masks(masking: Any, backend: Backend, patch: Patcher) -> None:
+    absent_before("transformers", "4.53")
+    from ._masks import describe_masks
+
+    _take_sdpa("attention-masks", backend, patch)
+    describe_masks(masking, patch)
+
+
+@fix(
+    "sdpa-softcap",
+    "transformers.modeling_utils",
+    "transformers.models.*",
+    symptom="Under sdpa, Gemma 2 and its kin lose the cap on their attention scores without a word.",
+    devices="all",
+    versions="transformers before 5.21",
+    upstream=f"{_SOURCE}/integrations/sdpa_attention.py",
+)
+def softcap(module: Any, backend: Backend, patch: Patcher) -> None:
+    mended_in("transformers", "5.21")
+    if module.__name__ == "transformers.modeling_utils" and not is_older("transformers", "4.48"):
+        from ._route import capped_sdpa
+
+        table = getattr(module.ALL_ATTENTION_FUNCTIONS, "_global_mapping", module.ALL_ATTENTION_FUNCTIONS)
+        patch.set_item(device_types, "sdpa-softcap", backend.device_type)
+        patch.around(module, "sdpa_attention_forward", [table])(capped_sdpa)
+    elif module.__name__.endswith(".modeling_gemma2") and is_older("transformers", "4.48"):
+
+        @patch.around(module.Gemma2SdpaAttention, "forward")
+        def _(original: Original, layer: Any, hidden_states: Any, **options: Any) -> Any:
+            is_capped = layer.config.attn_logit_softcapping and backend.owns(hidden_states.device)
+            return (module.Gemma2Attention.forward if is_capped else original)(
+                layer, hidden_states, **options
+            )
+
+
+@fix(
+    "eager-attention-memory",
+    "transformers.models.*",
+    symptom="Models with a softcap or sinks keep every score matrix, and run out of memory.",
+    devices="all",
+    versions="transformers 4.48 and later",
+    upstream=f"{_SOURCE}/models/gpt_oss/modeling_gpt_oss.py",
+)
+def eager_memory(module: Any, backend: Backend, patch: Patcher) -> None:
+    absent_before("transformers", "4.48")
+    if module.__name__ in _EAGER_MODULES:
+        from ._route import eager
+
+        patch.set_item(device_types, "eager-attention-memory", backend.device_type)
+        patch.around(module, "eager_attention_forward")(eager)
+
+
+@fix(
+    "fused-sdpa-switch",
+    "transformers.modeling_utils",
+    symptom="With several cards, loading a model switches fused attention off for the whole process.",
+    devices="ROCm",
+    versions="transformers before 4.49, on torch 2.4.1 and later",
+    upstream=f"{_SOURCE}/modeling_utils.py",
+)
+def fused_switch(modeling_utils: Any, backend: Backend, patch: Patcher) -> None:
+    if not backend.poses_as_cuda or is_older("torch", "2.4.1"):
+        raise NotNeeded("transformers switches it off only where torch needs that")
+    mended_in("transformers", "4.49")
+    switches = modeling_utils.torch.backends.cuda
+
+    def is_still_true(record: logging.LogRecord) -> bool:
+        return "multi-gpu setup with ROCM" not in record.getMessage()
+
+    modeling_utils.logger.addFilter(is_still_true)
+    patch.on_undo(lambda: modeling_utils.logger.removeFilter(is_still_true))
+
+    @patch.around(modeling_utils.PreTrainedModel, "_autoset_attn_implementation")
+    def _(original: Original, *arguments: Any, **options: Any) -> Any:
+        was_on = switches.flash_sdp_enabled()
+        try:
+            return original(*arguments, **options)
+        finally:
+            switches.enable_flash_sdp(was_on)
+
+
+@fix(
+    "flash-attention",
+    "transformers.modeling_utils",
+    symptom='attn_implementation="flash_attention_2" raises unless a vendor\'s flash_attn is installed.',
+    devices="all",
+    versions="all",
+    upstream=f"{_SOURCE}/modeling_flash_attention_utils.py",
+)
+def flash_attention(modeling_utils: Any, backend: Backend, patch: Patcher) -> None:
+    from ._flash import serve_flash_attention
+
+    serve_flash_attention(modeling_utils, patch, backend)
+
+
+@fix(
+    "flash-attention-remote-code",
+    "transformers.dynamic_module_utils",
+    symptom="A trust_remote_code model that imports flash_attn does not load.",
+    devices="all",
+    versions="all",
+    upstream=f"{_SOURCE}/dynamic_module_utils.py",
+)
+def remote_code(dynamic_module_utils: Any, backend: Backend, patch: Patcher) -> None:
+    from . import _flash_imports
+
+    @patch.around(dynamic_module_utils, "get_imports")
+    def _(original: Original, *arguments: Any, **options: Any) -> list[str]:
+        return [name for name in original(*arguments, **options) if name != "flash_attn"]
+
+    @patch.around(dynamic_module_utils, "get_class_in_module")
+    def _(original: Original, *arguments: Any, **options: Any) -> Any:
+        _flash_imports.watch_remote_code(patch)
+        return original(*arguments, **options)
+
+
+@fix(
+    "flash-attention-autocast",
+    "transformers.modeling_flash_attention_utils",
+    symptom="Under autocast, flash attention is handed float32: a vendor's kernel refuses it, and ours takes "
+    "twice the memory.",
+    devices="all but ROCm",
+    versions="transformers before 5.10",
+    upstream=f"{_SOURCE}/integrations/flash_attention.py",
+)
+def flash_autocast(flash_utils: Any, backend: Backend, patch: Patcher) -> None:
+    if backend.poses_as_cuda or not backend.has_autocast:
+        raise NotNeeded("the device has no autocast but CUDA's, which transformers asks for")
+    mended_in("transformers", "5.10")
+    from ...attention._autocast import autocast
+
+    @patch.around(flash_utils, "_flash_attention_forward")
+    def _(original: Original, *arguments: Any, **options: Any) -> Any:
+        states = [autocast(part) if backend.owns(part.device) else part for part in arguments[:3]]
+        return original(*states, *arguments[3:], **options)

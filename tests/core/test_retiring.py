@@ -1,0 +1,36 @@
+"""A fix retires on evidence alone."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from interpreters import run, run_code
+
+
+@pytest.mark.parametrize(
+    "profile", ["mlu", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mps", "rocm", "ocl"))]
+)
+def test_no_fix_retires_when_upstream_renames_or_moves_things(profile):
+    outcomes = json.loads(run(Path(__file__).with_name("refactor_upstream.py"), simulate=profile).stdout)
+    assert [(fix, what) for fix, what, state in outcomes if state == "not needed"] == []
+    assert {state for *_, state in outcomes} == {"applied", "failed"}
+    assert len(outcomes) > 40
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_adaptive_pooling_retires_once_the_device_is_seen_to_pool_rightly(is_mended):
+    code = f"""
+        import torch, hf_anydevice
+        if {is_mended}:
+            kernels = torch.library.Library("aten", "IMPL")
+            on_cpu = lambda images, size: torch._adaptive_avg_pool2d(images.cpu(), size).to(images.device)
+            kernels.impl("_adaptive_avg_pool2d", on_cpu, "MPS")
+        images = torch.randn(1, 2, 7, 5)
+        pooled = torch.nn.functional.adaptive_avg_pool2d(images.to("mps"), 3)
+        torch.testing.assert_close(pooled.cpu(), torch.nn.functional.adaptive_avg_pool2d(images, 3))
+        print(*(status.state for status in hf_anydevice.status() if status.name == "adaptive-pooling"))
+    """
+    finished = run_code(code, simulate="mps")
+    assert finished.stdout == ("not needed\n" if is_mended else "applied\n")
+    assert ("runs on the CPU" in finished.stderr) != is_mended
