@@ -58,16 +58,30 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def runs_eagerly() -> bool:
+    return not (is_traced() or is_transformed())
+
+
 def is_ordinary(tensor: object) -> bool:
     """False for a subclass, which may bring its own operators, and for a nested tensor."""
     return isinstance(tensor, Tensor) and type(tensor) in _ORDINARY_TYPES and not tensor.is_nested
 
 
-def values_of(tensor: Tensor) -> Tensor | None:
-    """A copy on the host, which waits for the device. None for a meta, fake or `vmap`'s tensor."""
+def has_values(tensor: Tensor) -> bool:
+    """False for a meta or fake tensor, and for one of `vmap`'s."""
+    tensor = _unwrapped(tensor)
+    return not (
+        tensor.is_meta or _functorch.is_functorch_wrapped_tensor(tensor) or hasattr(tensor, "fake_mode")
+    )
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """Waits for the device. Within `torch.func.grad` too, the copy can be read."""
+    with torch._C._DisableFuncTorch():
+        return _unwrapped(tensor).cpu()
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
     while _functorch.is_gradtrackingtensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
-    if tensor.is_meta or _functorch.is_functorch_wrapped_tensor(tensor) or hasattr(tensor, "fake_mode"):
-        return None
-    with torch._C._DisableFuncTorch():
-        return tensor.cpu()
+    return tensor

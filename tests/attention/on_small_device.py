@@ -112,11 +112,12 @@ class Layer(torch.nn.Module):
 class Stack(torch.nn.Module):
     def __init__(self, depth, weight_bytes=4, call=lambda layer, x: layer(x)):
         super().__init__()
-        self.layers, self.call = torch.nn.ModuleList(Layer() for _ in range(depth)), call
+        self.call = call
+        self.parts = torch.nn.ModuleDict({"layers": torch.nn.ModuleList(Layer() for _ in range(depth))})
         self.weight = torch.nn.Parameter(torch.zeros(weight_bytes // 4))
 
     def forward(self, x):
-        for layer in self.layers:
+        for layer in self.parts["layers"]:
             x = self.call(layer, x)
         return x
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..._modes import is_transformed
+from ..._modes import is_traced, is_transformed
 from .. import _dropout
 from .._problem import Band, Options, Result
 from . import derivatives
@@ -34,9 +34,9 @@ def tiled_attention(
         band.right, options.scale, options.softcap, options.dropout_p,
     )  # fmt: skip
     # The two passes can neither be transformed nor follow a mask's tangent.
-    if not (torch.compiler.is_compiling() or options.wants_lse) and (is_transformed() or _is_dual(mask)):
+    if not (is_traced() or options.wants_lse) and (is_transformed() or _is_dual(mask)):
         return Result(derivatives.written_out(inputs))
-    run = torch.ops.hf_anydevice.tiled_forward if torch.compiler.is_compiling() else _TiledAttention.apply
+    run = torch.ops.hf_anydevice.tiled_forward if is_traced() else _TiledAttention.apply
     out, shift, total = run(*inputs)
     if not options.wants_lse:
         return Result(out)

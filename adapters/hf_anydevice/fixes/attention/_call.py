@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._modes import is_ordinary
+from ...attention._autocast import autocast_dtype
 from ._masks import DescribedMask
 
 
@@ -32,6 +33,8 @@ class Call(NamedTuple):
         """False too for a wrong call, which must end in torch's own error."""
         query, key, value, mask = self[:4]
         if not (query.ndim == key.ndim == 4 and value.shape[:-1] == key.shape[:-1] and value.numel()):
+            return False
+        if not query.is_floating_point() or len({autocast_dtype(part) for part in self[:3]}) > 1:
             return False
         batch, heads, length, head_dim = query.shape
         if key.shape[0] not in (1, batch) or key.shape[3] != head_dim or not 0 <= self.dropout_p <= 1:

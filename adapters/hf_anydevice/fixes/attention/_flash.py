@@ -96,10 +96,8 @@ def _prepare(model: Any, flash_utils: Any, patch: Patcher) -> str:
     if substitute := _substitute(type(model), model.config):
         return substitute
     _invite_modules(type(model), patch)
-    if hasattr(flash_utils, "_loaded_implementation"):
-        flash_utils.lazy_import_flash_attention(FLASH)
-    else:
-        flash_utils.lazy_import_flash_attention(FLASH, force_import=True)
+    forced = {} if hasattr(flash_utils, "_loaded_implementation") else {"force_import": True}
+    flash_utils.lazy_import_flash_attention(FLASH, **forced)
     return FLASH
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...patching import Patcher
+from ...patching import Original, Patcher
 
 _REMOTE_PACKAGE = "transformers_modules."
 _AVAILABILITY_CHECKS = ("is_flash_attn_available", "is_flash_attn_2_available")
@@ -20,7 +20,6 @@ _MISSING = object()
 
 # Modules of a model that was asked to use flash attention.
 _invited: set[str] = set()
-_watching: set[Patcher] = set()
 
 
 @functools.cache
@@ -37,24 +36,19 @@ def watch_remote_code(patch: Patcher) -> None:
 
     Code that merely tries the import has a fallback, while its flash branch often insists on CUDA.
     """
-    if patch in _watching or real_one_imports():
-        return
-    _watching.add(patch)
-    patch.on_undo(lambda: _watching.discard(patch))
-    original = builtins.__import__
+    if not real_one_imports():
+        patch.around(builtins, "__import__")(_import_for_remote_code)
 
-    def __import__(
-        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-    ) -> Any:
-        if _is_flash_attn(name, level) and globals and patch in _watching:
-            importer = globals.get("__name__", "")
-            if importer.startswith(_REMOTE_PACKAGE) and (
-                importer in _invited or _cannot_do_without(globals["__file__"])
-            ):
-                return _import_stand_in(name, globals, locals, fromlist, level)
-        return original(name, globals, locals, fromlist, level)
 
-    patch.set(builtins, "__import__", __import__)
+def _import_for_remote_code(
+    original: Original, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+) -> Any:
+    importer = globals.get("__name__", "") if globals and _is_flash_attn(name, level) else ""
+    if importer.startswith(_REMOTE_PACKAGE) and (
+        importer in _invited or _cannot_do_without(globals["__file__"])
+    ):
+        original = _import_stand_in
+    return original(name, globals, locals, fromlist, level)
 
 
 def invite(module: ModuleType, patch: Patcher) -> None:

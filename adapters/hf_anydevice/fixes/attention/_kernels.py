@@ -33,21 +33,14 @@ def own(call: Call, only_tiled: bool = False) -> Tensor:
         real_keys, lengths = mask.pattern.real_keys, mask.pattern.lengths
         if lengths is None:
             return attend(q, k, v, options, None if real_keys is None else real_keys.to(q.device)).out
-        packed = attend_packed(
-            q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), lengths, lengths, None, options
-        )
-        return packed.out.unflatten(0, q.shape[:2])
+        q, k, v = (part.flatten(0, 1) for part in (q, k, v))
+        return attend_packed(q, k, v, lengths, lengths, None, options).out.unflatten(0, (len(call.query), -1))
     if mask is not None:
         return attend_under_mask(q, k, v, autocast(as_tensor(mask)), options)
     if call.is_causal:  # torch aligns it top left, and these kernels bottom right
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
         options = options._replace(right=q.shape[1] - k.shape[1])
     return attend(q, k, v, options).out
-
-
-def accept(call: Call) -> bool:
-    dtypes = {autocast_dtype(part) for part in call[:3]}
-    return len(dtypes) == 1 and call.query.is_floating_point() and call.suits_own_kernels()
 
 
 def fastest(call: Call, only_tiled: bool = False) -> Tensor:

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
-from torch.nn import Module, ModuleDict, ModuleList
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._layers import layer_count, running_modules
 from ..._modes import unobserved
 from ...attention._autocast import autocast, autocast_dtype
 from ...attention._native import fuses
 from ...attention._tiled import total_memory
-
-if TYPE_CHECKING:
-    from ._call import Call
+from ._call import Call
 
 # Bytes for each score. The math kernel keeps its softmax in float32, and with dropout a mask and the
 # dropped copy. While a layer runs it also holds the raw scores, a flag and a copy without NaN.
@@ -66,45 +61,10 @@ def _overflows(device: torch.device, running: int, kept: int, needs_grad: bool, 
     need = running
     # A reentrant checkpoint runs first without gradients, and both passes must drop the same weights.
     if needs_grad or (dropout_p and checkpointed is not None):
-        need += kept * (_layer_count(modules[:checkpointed]) - 1)
+        need += kept * (layer_count(modules[:checkpointed]) - 1)
     if modules and total * _TINY_NEED < need <= total and checkpointed != 0:
         if torch._C._current_graph_task_id() == -1:
             weights = (weight for weight in modules[-1].parameters() if weight.device == device)
             _weights[modules[0]] = sum(weight.nbytes for weight in weights)
         need += _weights.get(modules[0], 0)
     return need > total
-
-
-def running_modules() -> tuple[list[Module], int | None]:
-    """Those that have been called and not returned, innermost first; and how many are within a checkpoint."""
-    modules, checkpointed, frame = [], None, sys._getframe(1)
-    while frame := frame.f_back:  # type: ignore[assignment]
-        if frame.f_code is Module._call_impl.__code__:
-            modules.append(frame.f_locals["self"])
-        elif checkpointed is None and frame.f_globals is vars(torch.utils.checkpoint):
-            checkpointed = len(modules)
-    return modules, checkpointed
-
-
-def _layer_count(modules: list[Module]) -> int:
-    """The most siblings of one class that any running module has."""
-    counts = [1]
-    for child, parent in itertools.pairwise(modules):
-        lists = [part for part in parent.children() if isinstance(part, ModuleList | ModuleDict)]
-        siblings = [sibling for holder in (parent, *lists) for sibling in holder._modules.values()]
-        counts.append(sum(type(sibling) is type(child) for sibling in siblings))
-    return max(counts)
-
-
-def is_watched(module: Module) -> bool:
-    """Whether the compiler, or a hook that is not transformers' own, sees what it takes and gives."""
-    every = torch.nn.modules.module
-    tables = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        every._global_forward_hooks,
-        every._global_forward_pre_hooks,
-    )
-    owners = [getattr(hook, "__module__", "") for table in tables for hook in table.values()]
-    is_compiled = module._compiled_call_impl or hasattr(module.forward, "_torchdynamo_orig_callable")
-    return bool(is_compiled) or not all(str(owner).startswith("transformers.") for owner in owners)

@@ -9,23 +9,23 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._modes import is_traced, is_transformed
+from ..._layers import is_watched
+from ..._modes import runs_eagerly
 from ...patching import Original
-from . import _kernels, _room
+from . import _kernels, _room, reasons
 from ._call import Call, read_layer, read_sdpa
 from ._masks import DescribedMask, as_tensor
-from ._switches import is_on
 
 
 def choose(call: Call, stock: Original) -> Callable[[Call], Tensor] | None:
     """For torch's attention. None leaves the call to `stock`."""
     device, mask = call.query.device, call.attn_mask
-    is_real = not (is_traced() or is_transformed())
-    if is_real and isinstance(mask, DescribedMask) and mask.pattern.lengths and _kernels.accept(call):
-        return _kernels.fastest
-    if is_real and is_on("sdpa-memory", device) and _room.sdpa_overflows(call) and _kernels.accept(call):
-        return _kernels.tiled
-    if is_on("sdpa-forward-kernel", device):
+    is_real = runs_eagerly()
+    is_packed = isinstance(mask, DescribedMask) and mask.pattern.lengths is not None
+    may_overflow = reasons.get("sdpa-memory") == device.type
+    if is_real and (is_packed or (may_overflow and _room.sdpa_overflows(call))) and call.suits_own_kernels():
+        return _kernels.fastest if is_packed else _kernels.tiled
+    if reasons.get("sdpa-forward-kernel") == device.type:
         if call.dropout_p > 0 and not call.needs_grad():
             return _kernels.math
         if is_real and mask is not None and _kernels.gives_nan_for_hidden_rows(stock, call):
@@ -61,14 +61,14 @@ def anydevice(
 
 def capped_sdpa(stock: Original, layer: Any, query: Tensor, *rest: Any, **options: Any) -> Any:
     """Around transformers' sdpa, which would drop a softcap."""
-    is_ours = options.get("softcap") and is_on("sdpa-softcap", query.device)
+    is_ours = options.get("softcap") and reasons.get("sdpa-softcap") == query.device.type
     return (anydevice if is_ours else stock)(layer, query, *rest, **options)
 
 
 def eager(stock: Original, layer: Any, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
     """Around a model's eager attention. Ours has no weights to give to whoever waits for them."""
-    is_ours = is_on("eager-attention-memory", query.device) and not (is_traced() or is_transformed())
-    if is_ours and _room.eager_overflows(query, key, options) and not _wants_weights(layer, options):
+    may_overflow = reasons.get("eager-attention-memory") == query.device.type and runs_eagerly()
+    if may_overflow and _room.eager_overflows(query, key, options) and not _wants_weights(layer, options):
         value, mask, *more = rest
         given = options | dict(zip(list(inspect.signature(stock).parameters)[5:], more, strict=False))
         if not _is_learned(mask):  # eager attention hides only what the mask hides
@@ -82,4 +82,4 @@ def _is_learned(mask: Any) -> bool:
 
 
 def _wants_weights(layer: Any, options: dict[str, Any]) -> bool:
-    return options.get("output_attentions") or layer.config.output_attentions or _room.is_watched(layer)
+    return options.get("output_attentions") or layer.config.output_attentions or is_watched(layer)

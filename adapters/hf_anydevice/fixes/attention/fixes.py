@@ -6,7 +6,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Original, Patcher, absent_before, fix, is_older, mended_in
-from ._switches import device_types
+from . import reasons
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -24,7 +24,7 @@ def _take_sdpa(name: str, backend: Backend, patch: Patcher) -> None:
 
     from . import _route
 
-    patch.set_item(device_types, name, backend.device_type)
+    patch.set_item(reasons, name, backend.device_type)
     patch.around(torch.nn.functional, "scaled_dot_product_attention")(_route.sdpa)
 
 
@@ -86,7 +86,7 @@ def softcap(module: Any, backend: Backend, patch: Patcher) -> None:
         from ._route import capped_sdpa
 
         table = getattr(module.ALL_ATTENTION_FUNCTIONS, "_global_mapping", module.ALL_ATTENTION_FUNCTIONS)
-        patch.set_item(device_types, "sdpa-softcap", backend.device_type)
+        patch.set_item(reasons, "sdpa-softcap", backend.device_type)
         patch.around(module, "sdpa_attention_forward", [table])(capped_sdpa)
     elif module.__name__.endswith(".modeling_gemma2") and is_older("transformers", "4.48"):
 
@@ -111,7 +111,7 @@ def eager_memory(module: Any, backend: Backend, patch: Patcher) -> None:
     if module.__name__ in _EAGER_MODULES:
         from ._route import eager
 
-        patch.set_item(device_types, "eager-attention-memory", backend.device_type)
+        patch.set_item(reasons, "eager-attention-memory", backend.device_type)
         patch.around(module, "eager_attention_forward")(eager)
 
 

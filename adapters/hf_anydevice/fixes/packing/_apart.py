@@ -6,12 +6,14 @@ Samples of one length share a call. None is padded: convolutions and Fourier tra
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from ...patching import Original
 from ._marks import CACHE_NAMES, Packing, caches_of, tokens_of
 
 Arguments = dict[str, Any]
@@ -32,11 +34,7 @@ def can_split(arguments: Mapping[str, Any], packing: Packing) -> bool:
 
 
 def run_apart(
-    forward: Callable[[Arguments], Any],
-    model: Any,
-    arguments: Arguments,
-    accepts: Collection[str],
-    packing: Packing,
+    forward: Original, model: Any, arguments: Arguments, accepts: Set[str], packing: Packing
 ) -> Any:
     if cause := _why_not(model, arguments, packing):
         raise ValueError(refusal(model, cause))
@@ -55,15 +53,12 @@ def run_apart(
         )
 
     groups = _Groups(packing, tokens.device)
-    outputs = [
-        forward(
-            {
-                name: value if name in _SHARED else _split(value, index, packing)
-                for name, value in arguments.items()
-            }
-        )
-        for index in groups.indices
-    ]
+    outputs = []
+    for index in groups.indices:
+        parts = {
+            name: _split(value, index, packing) for name, value in arguments.items() if name not in _SHARED
+        }
+        outputs.append(forward(**arguments | parts))
     try:
         joined = groups.join("output", outputs)
     except _NotPerToken as error:
@@ -101,13 +96,7 @@ def _checkpoints_reentrantly(module: Any) -> bool:
 
 def _first_unsplittable(arguments: Mapping[str, Any], packing: Packing) -> str | None:
     for name, value in arguments.items():
-        parts = (
-            value.values()
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, list | tuple)
-            else [value]
-        )
+        parts = tree_leaves(value) if isinstance(value, dict | list | tuple) else [value]
         tensors = [part for part in parts if isinstance(part, Tensor) and part.ndim]
         if name not in _REMADE + _SHARED and any(_layout(tensor, packing) is None for tensor in tensors):
             return name

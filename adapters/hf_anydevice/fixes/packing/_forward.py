@@ -27,6 +27,7 @@ from ._scope import DECIDED, Scope, running, within
 
 Applies = Callable[[Any, torch.device], bool]
 Arguments = dict[str, Any]
+Run = Callable[[], Any]
 _OWN_MARKS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
 
 # The fix's test for the calls that it serves, and that of `register_attention`.
@@ -34,21 +35,14 @@ _served: dict[Patcher, Applies] = {}
 _encoders_seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class _Forward(NamedTuple):
-    """What one class's `forward` takes."""
-
-    named: frozenset[str]
-    takes_any: bool
-    is_stock: bool
-
-
 def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies) -> None:
     base = modeling_utils.PreTrainedModel
     previous = vars(base).get("__init_subclass__")
 
     def guard(cls: type) -> None:
+        is_users = not cls.__module__.startswith(("transformers.", "transformers_modules."))
         # Not `__call__`: PEFT calls `forward` itself, and accelerate moves the inputs between the two.
-        if patch.is_live and (wrapper := _wrapper_for(cls, base)):
+        if patch.is_live and not is_users and (wrapper := _wrapper_for(cls)):
             patch.around(cls, "forward")(wrapper)
 
     def __init_subclass__(cls: Any, /, **options: Any) -> None:
@@ -76,21 +70,17 @@ def _subclasses(cls: Any) -> Iterator[type]:
         yield from _subclasses(child)
 
 
-def _wrapper_for(cls: type, base: type) -> Original | None:
-    """The user's own classes are left as they are."""
-    is_ours = cls.__module__.startswith(("transformers.", "transformers_modules."))
-    return _wrapper(cls, base) if is_ours and inspect.isfunction(vars(cls).get("forward")) else None
-
-
 @functools.cache
-def _wrapper(cls: type, base: type) -> Original | None:
+def _wrapper_for(cls: type) -> Original | None:
+    if not inspect.isfunction(vars(cls).get("forward")):
+        return None
     parameters = list(inspect.signature(vars(cls)["forward"]).parameters.values())[1:]
     positional = tuple(p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD)
     named = frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
     if "input_ids" not in named and "inputs_embeds" not in named:
         return None
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
-    signature = _Forward(named, takes_any, is_stock=cls.__module__.startswith("transformers."))
+    is_stock = cls.__module__.startswith("transformers.")
 
     def forward(original: Original, model: Any, /, *values: Any, **options: Any) -> Any:
         arguments = {**dict(zip(positional, values, strict=False)), **options}
@@ -104,43 +94,45 @@ def _wrapper(cls: type, base: type) -> Original | None:
             or _must_not_read()
         ):
             return original(model, *values, **options)
-        return _Call(original, model, signature, base).run(arguments, tokens, values, options)
+        # Run from this frame, which each class has to itself: the compiler caches only so many to a frame.
+        return _Call(original, model, named, takes_any, is_stock).plan(arguments, tokens, values, options)()
 
     return forward
 
 
-class _Call:
-    def __init__(self, forward: Original, model: Any, signature: _Forward, base: type) -> None:
-        self.forward, self.model, self.signature, self.base = forward, model, signature, base
+class _Call(NamedTuple):
+    forward: Original
+    model: Any
+    named: frozenset[str]
+    takes_any: bool
+    is_stock: bool
 
-    def run(self, arguments: Arguments, tokens: Tensor, values: tuple[Any, ...], options: Arguments) -> Any:
-        outer, is_stock = running.scope, self.signature.is_stock
+    def plan(self, arguments: Arguments, tokens: Tensor, values: tuple[Any, ...], options: Arguments) -> Run:
+        outer = running.scope
         given = None if outer.is_decided else read_marks(arguments)
-        marks = given and self._meant(given)
+        marks = None if given is None else self._meant(given)
         if given is None and outer.packing is not None:
             if tokens.shape[:2] == outer.packing.shape:
-                return self._run_packed(arguments, outer.packing, outer.takers or [])
-        elif marks and torch.compiler.is_compiling() and not uses_flash(self.model):
-            if is_stock or not self._has_inner_model():
-                return self._run_in_graph(arguments, marks)
-        elif given and marks and (packing := _outside_graph(find_packing)(marks)):
-            takers = [self.model]
-            output = self._run_packed(arguments, packing._replace(position_ids=given.position_ids), takers)
-            # Other code may have unpacked the samples itself.
-            if is_stock and len(takers) == 1:
-                raise ValueError(refusal(self.model, "no model within it is called with these tokens"))
-            return output
-        return within(Scope(is_decided=is_stock), self.forward, self.model, *values, **options)
+                return self._plan_packed(arguments, outer.packing, outer.takers or [], tokens.device)
+        elif marks is not None and torch.compiler.is_compiling() and not uses_flash(self.model):
+            if self.is_stock or not self._has_inner_model():
+                return self._plan_in_graph(arguments, marks)
+        elif given is not None and marks is not None and (found := _outside_graph(find_packing)(marks)):
+            takers, packing = [self.model], found._replace(position_ids=given.position_ids)
+            run = self._plan_packed(arguments, packing, takers, tokens.device)
+            return functools.partial(self._run_and_check, run, takers)
+        return self._within(Scope(is_decided=self.is_stock), options, values)
+
+    def _run_and_check(self, run: Run, takers: list[Any]) -> Any:
+        output = run()
+        if self.is_stock and len(takers) == 1:  # other code may have unpacked the samples itself
+            raise ValueError(refusal(self.model, "no model within it is called with these tokens"))
+        return output
 
     def _meant(self, marks: Marks) -> Marks | None:
         """In an encoder that is given a mask, positions that restart may be the segments of one sample."""
-        model = self.model
-        if (
-            marks.position_ids is None
-            or marks.attention_mask is None
-            or uses_flash(model)
-            or not is_encoder(model)
-        ):
+        model, has_both = self.model, marks.position_ids is not None and marks.attention_mask is not None
+        if not has_both or uses_flash(model) or not is_encoder(model):
             return marks
         if marks.cu_seq_lens is not None or marks.seq_idx is not None:
             return marks._replace(position_ids=None)
@@ -153,8 +145,10 @@ class _Call:
                 )
         return None
 
-    def _run_packed(self, arguments: Arguments, packing: Packing, takers: list[Any]) -> Any:
-        named, takes_any, is_stock = self.signature
+    def _plan_packed(
+        self, arguments: Arguments, packing: Packing, takers: list[Any], device: torch.device
+    ) -> Run:
+        named, is_stock, positions = self.named, self.is_stock, packing.position_ids
         if any(arguments.get(name) is not None for name in ("decoder_input_ids", "decoder_inputs_embeds")):
             raise ValueError(refusal(self.model, "nothing says which outputs belong to which input"))
         if is_stock:
@@ -168,27 +162,18 @@ class _Call:
         takers.append(self.model)
         if not is_stock and any(arguments.get(name) is not None for name in named.intersection(_OWN_MARKS)):
             return self._within(DECIDED, arguments)  # it was written for packed rows
-        device = tokens_of(arguments).device  # type: ignore[union-attr]
-        has_positions = packing.position_ids is not None
-        if (
-            packing.position_ids is not None
-            and "position_ids" in named
-            and arguments.get("position_ids") is None
-        ):
-            arguments = {**arguments, "position_ids": packing.position_ids.to(device)}
+        if positions is not None and "position_ids" in named and arguments.get("position_ids") is None:
+            arguments = {**arguments, "position_ids": positions.to(device)}
         mask = arguments.get("attention_mask")
         is_padding_mask = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
-        if packing.holes is None and is_padding_mask and is_plain(self.model, has_positions):
-            return self._run_in_one_pass({**arguments, "attention_mask": None}, packing, device)
-        return _outside_graph(run_apart)(
-            lambda sample: self._within(DECIDED, sample),
-            self.model,
-            {name: value for name, value in arguments.items() if name not in BOUNDARY_ARGUMENTS},
-            named | ({"return_dict"} if takes_any and is_stock else set()),
-            packing,
-        )
+        if packing.holes is None and is_padding_mask and is_plain(self.model, positions is not None):
+            return self._plan_one_pass({**arguments, "attention_mask": None}, packing, device)
+        arguments = {name: value for name, value in arguments.items() if name not in BOUNDARY_ARGUMENTS}
+        accepts = named | ({"return_dict"} if self.takes_any and is_stock else set())
+        forward = self._within(DECIDED, {})
+        return functools.partial(_outside_graph(run_apart), forward, self.model, arguments, accepts, packing)
 
-    def _run_in_one_pass(self, arguments: Arguments, packing: Packing, device: torch.device) -> Any:
+    def _plan_one_pass(self, arguments: Arguments, packing: Packing, device: torch.device) -> Run:
         scope = DECIDED
         # Without the interface, flash attention looks for zeros. Rotary embeddings see only differences.
         if arguments.get("position_ids") is None or not has_interface(self.model):
@@ -204,7 +189,7 @@ class _Call:
             arguments |= {"max_length_q": max(packing.lengths), "max_length_k": max(packing.lengths)}
         return self._within(scope, arguments)
 
-    def _run_in_graph(self, arguments: Arguments, marks: Marks) -> Any:
+    def _plan_in_graph(self, arguments: Arguments, marks: Marks) -> Run:
         body = getattr(self.model, self.model.base_model_prefix, self.model)
         takes_mask = is_plain(body, arguments.get("position_ids") is not None)
         cause = "" if takes_mask else refusal(self.model, "a compiled graph cannot run them one by one")
@@ -218,11 +203,11 @@ class _Call:
             arguments = {**arguments, "position_ids": places}
         return self._within(Scope(is_decided=True, numbers=numbers), arguments)
 
-    def _within(self, scope: Scope, options: Arguments) -> Any:
-        return within(scope, self.forward, self.model, **options)
+    def _within(self, scope: Scope, options: Arguments, values: tuple[Any, ...] = ()) -> Run:
+        return functools.partial(within, scope, self.forward, self.model, *values, **options)
 
     def _has_inner_model(self) -> bool:
-        return any(isinstance(part, self.base) and part is not self.model for part in self.model.modules())
+        return sum(hasattr(type(part), "base_model_prefix") for part in self.model.modules()) > 1
 
 
 def _has_our_flash(model: Any) -> bool:

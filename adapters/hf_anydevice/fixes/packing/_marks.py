@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._modes import values_of
+from ..._modes import has_values, on_host
 from ...attention._checks import read_lengths
 
 # Position ids can mark samples too, but these have no other use.
@@ -80,27 +80,29 @@ def read_marks(arguments: Mapping[str, Any]) -> Marks | None:
 def find_packing(marks: Marks) -> Packing | None:
     """None unless a row holds more than one sample, and values can be read. Waits for the device."""
     rows, width = marks.tokens.shape[:2]
-    given = {name: mark for name, mark in marks._asdict().items() if mark is not None and name != "tokens"}
-    on_host = {name: values_of(torch.as_tensor(mark)) for name, mark in given.items()}
-    if any(mark is None for mark in on_host.values()):
+    if not all(has_values(mark) for mark in marks if isinstance(mark, Tensor)):
         return None
 
-    def flat(name: str) -> Any:
-        """In NumPy, so that no mode or profiler of torch's sees the arithmetic."""
-        return np.broadcast_to(np.array(on_host[name].tolist()), (rows, width)).ravel()  # type: ignore[union-attr]
+    def flat(mark: Tensor | None) -> Any:
+        """In NumPy, so that no mode or profiler of torch's sees the arithmetic. An absent mark counts up."""
+        values = np.arange(1, width + 1) if mark is None else np.array(on_host(mark).tolist())
+        return np.broadcast_to(values, (rows, width)).ravel()
 
-    real = flat("attention_mask") != 0 if "attention_mask" in given else np.ones(rows * width, bool)
+    positions = flat(marks.position_ids)
+    is_stated = marks.seq_idx is not None or marks.cu_seq_lens is not None
+    if not is_stated and (np.diff(positions.reshape(rows, width)) > 0).all():
+        return None  # and the mask need not be read
+    real = flat(marks.attention_mask) != 0
     kept = np.flatnonzero(real)
     # Whether each real token but the first starts a sample.
     starts = starts_row = np.diff(kept // width) != 0
-    if "position_ids" in given and len(kept):
+    if len(kept):
         # Not any step other than 1: some methods skip positions, or give an image's tokens the same one.
-        positions = flat("position_ids")[kept]
-        starts = starts | (np.diff(positions) < 0) | (positions[1:] == positions.min())
-    if "seq_idx" in given:
-        starts = starts | (np.diff(flat("seq_idx")[kept]) != 0)
-    if (bounds := on_host.get("cu_seq_lens")) is not None:
-        starts = starts | (np.diff(_numbers_by_bounds(bounds, kept, rows * width, marks.tokens)) != 0)
+        starts = starts | (np.diff(positions[kept]) < 0) | (positions[kept[1:]] == positions[kept].min())
+    if marks.seq_idx is not None:
+        starts = starts | (np.diff(flat(marks.seq_idx)[kept]) != 0)
+    if marks.cu_seq_lens is not None:
+        starts = starts | (np.diff(_numbers_by_bounds(marks, kept, rows * width)) != 0)
     if np.array_equal(starts, starts_row):
         return None
 
@@ -114,8 +116,9 @@ def find_packing(marks: Marks) -> Packing | None:
     return Packing((rows, width), lengths, torch.from_numpy(holes).view(rows, width) if holes.any() else None)
 
 
-def _numbers_by_bounds(bounds: Tensor, kept: Any, count: int, tokens: Tensor) -> Any:
-    lengths = read_lengths("cu_seq_lens_q", bounds.flatten(), None, tokens)
+def _numbers_by_bounds(marks: Marks, kept: Any, count: int) -> Any:
+    bounds = on_host(torch.as_tensor(marks.cu_seq_lens).flatten())
+    lengths = read_lengths("cu_seq_lens_q", bounds, None, marks.tokens)
     numbers = np.repeat(np.arange(len(lengths)), lengths)
     if len(numbers) == len(kept):  # the bounds count real tokens alone
         return numbers

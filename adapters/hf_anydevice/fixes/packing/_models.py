@@ -1,8 +1,8 @@
 """What packing must know of a model.
 
-A *plain* one's tokens meet only in attention, and its masks go there untouched.
-For these a mask is enough to keep packed samples apart. A model that is not listed is still right, at the
-price of a pass for each length of sample. Add one only if the sweep over all models passes with it.
+A *plain* one's tokens meet only in attention, and its masks go there untouched, so a mask is enough to keep
+packed samples apart. A model that is not listed is still right, at the price of a pass for each length of
+sample. Add one only if the sweep over all models passes with it.
 """
 
 from __future__ import annotations
@@ -24,17 +24,7 @@ _PLAIN = frozenset(f"transformers.models.{folder}.modeling_{folder}" for folder 
 # These number their tokens from the padding id, so position ids cannot be made up for them.
 _NOT_FROM_ZERO = ("camembert", "jina_embeddings_v3", "roberta", "xlm-roberta")
 # On releases without the attention interface, these hand their position ids to flash attention.
-_FLASH_READS_POSITIONS = (
-    "gemma",
-    "llama",
-    "mistral",
-    "mixtral",
-    "olmo",
-    "phi",
-    "phi3",
-    "qwen2",
-    "starcoder2",
-)
+_READ_POSITIONS = ("gemma", "llama", "mistral", "mixtral", "olmo", "phi", "phi3", "qwen2", "starcoder2")
 
 
 def is_plain(body: Any, has_positions: bool) -> bool:
@@ -44,7 +34,7 @@ def is_plain(body: Any, has_positions: bool) -> bool:
     if config.model_type in _NOT_FROM_ZERO and not has_positions:
         return False
     if not has_interface(body):
-        return uses_flash(body) and config.model_type in _FLASH_READS_POSITIONS
+        return uses_flash(body) and config.model_type in _READ_POSITIONS
     return uses_flash(body) or config._attn_implementation in ("sdpa", "eager", "anydevice")
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch import Tensor
 
-    from ...patching import Original
-    from ._marks import Packing
+from ...patching import Original
+from ._marks import Packing
 
 
 class Scope(NamedTuple):
