@@ -25,7 +25,8 @@ def add_to(commands: Any) -> None:
     run.set_defaults(handler=functools.partial(_handle, _run, _FOR_RUNS))
     add_many = functools.partial(run.add_argument, action="append", default=[])
     add_many(
-        "--suite", help="smoke (the default), fixes, accelerate, transformers, architectures, runtime or all"
+        "--suite",
+        help="smoke (the default), fixes, accelerate, transformers, architectures, harmless, runtime or all",
     )
     add_many("--simulate", metavar="PROFILE", help="a simulated device, in place of this machine's")
     add_many("--test", metavar="ID", help="only this test, class or file, named as in a result")

@@ -1,0 +1,90 @@
+"""Counts what a program asks of the device."""
+
+from __future__ import annotations
+
+import contextlib
+import cProfile
+import dataclasses
+import inspect
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_PRODUCTS = frozenset({"addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "linear", "matmul", "mm", "mv"})
+_COPIES = frozenset({"_to_copy", "copy_", "to"})
+_INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
+_READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+
+
+@dataclasses.dataclass
+class Costs:
+    operators: Counter[str] = dataclasses.field(default_factory=Counter)
+    syncs: Counter[str] = dataclasses.field(default_factory=Counter)
+    # MPS compiles a graph for each shape, and drops them all when its cache is emptied.
+    matmul_shapes: set[str] = dataclasses.field(default_factory=set)
+    cache_flushes: int = 0
+
+
+class Meter(TorchDispatchMode):
+    """A dispatch mode, since torch's profiler does not say which device a tensor is on."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.costs = Costs()
+        self._device_type = device.type
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        inputs, outputs = _tensors((args, kwargs)), _tensors(result)
+        if not any(map(self._is_on_device, inputs + outputs)):
+            return result
+        name = func.overloadpacket.__name__
+        is_sync = self._makes_host_wait(func, name, args, inputs, outputs)
+        if is_sync:
+            self.costs.syncs[name] += 1
+        # What is left asks about shapes or kernels, and gives the device no work.
+        if is_sync or outputs or func._schema.is_mutable:
+            self.costs.operators[name] += 1
+        if name in _PRODUCTS:
+            self.costs.matmul_shapes.add(f"{name}{[tuple(factor.shape) for factor in inputs]}")
+        return result
+
+    @contextlib.contextmanager
+    def runtime_calls(self) -> Iterator[None]:
+        """Emptying the cache and waiting for the device are no operators, so Python's calls are counted."""
+        with cProfile.Profile(subcalls=False, builtins=False) as profile:
+            yield
+        runtimes = (torch.get_device_module(self._device_type), getattr(torch, "accelerator", None))
+        folders = {Path(inspect.getfile(runtime)).parent for runtime in runtimes if inspect.ismodule(runtime)}
+        for entry in profile.getstats():
+            code = entry.code
+            if isinstance(code, str) or code.co_name not in ("empty_cache", "synchronize"):
+                continue
+            if Path(code.co_filename).parent not in folders:
+                continue
+            if code.co_name == "empty_cache":
+                self.costs.cache_flushes += entry.callcount
+            else:
+                self.costs.syncs["synchronize"] += entry.callcount
+
+    def _is_on_device(self, tensor: Tensor) -> bool:
+        return tensor.device.type == self._device_type
+
+    def _makes_host_wait(
+        self, func: Any, name: str, args: Any, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> bool:
+        if name in _COPIES:
+            return any(map(self._is_on_device, inputs)) and not self._is_on_device(outputs[0])
+        if name in _INDEXING:
+            return any(index.dtype == torch.bool and self._is_on_device(index) for index in _tensors(args[1]))
+        return not _READS_VALUES.isdisjoint(func.tags)
+
+
+def _tensors(nested: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
