@@ -29,8 +29,13 @@ class Family:
     model_type: str
     attention: str | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # As for generation. A query in that padding is left with no key to see.
+    pads_left: bool = False
 
 
+_WINDOW = {"sliding_window": 128}
+_LOW_CAP = {**_WINDOW, "attn_logit_softcapping": 1.0}
+_TWO_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 FAMILIES = {
     "sdpa": Family("torch", "sdpa"),
     "torch_encoder": Family("torch", "TransformerEncoderLayer"),
@@ -39,13 +44,14 @@ FAMILIES = {
         "encoder", "modernbert", "sdpa", {"reference_compile": False, "cls_token_id": 1, "sep_token_id": 2}
     ),
     "t5": Family("seq2seq", "t5", settings={"d_kv": _HEAD_WIDTH, "d_ff": 32, "decoder_start_token_id": 1}),
-    "gpt2": Family("decoder", "gpt2", "sdpa"),
-    "llama": Family("decoder", "llama", "sdpa"),
-    "llama_eager": Family("decoder", "llama", "eager"),
-    "mistral": Family("decoder", "mistral", "sdpa", {"sliding_window": 128}),
-    "gemma2": Family("decoder", "gemma2", "sdpa", {"sliding_window": 128}),
-    "gemma2_eager": Family("decoder", "gemma2", "eager", {"sliding_window": 128}),
-    "gpt_oss": Family("decoder", "gpt_oss", "eager", {"num_local_experts": 2, "num_experts_per_tok": 1}),
+    "gpt2": Family("decoder", "gpt2", "sdpa", pads_left=True),
+    "llama": Family("decoder", "llama", "sdpa", pads_left=True),
+    "llama_eager": Family("decoder", "llama", "eager", pads_left=True),
+    "mistral": Family("decoder", "mistral", "sdpa", _WINDOW, pads_left=True),
+    "gemma2_eager": Family("decoder", "gemma2", "eager", _WINDOW, pads_left=True),
+    "low_cap": Family("decoder", "gemma2", "sdpa", _LOW_CAP),
+    "low_cap_eager": Family("decoder", "gemma2", "eager", _LOW_CAP),
+    "gpt_oss": Family("decoder", "gpt_oss", "eager", _TWO_EXPERTS, pads_left=True),
 }
 _SIZES = {
     "short": Size(rows=8, length=256, heads=2, layers=2),
@@ -103,13 +109,12 @@ def build(family: Family, size: Size, dropout: float = 0.0, **settings: Any) -> 
 
 
 def batch(family: Family, size: Size, is_padded: bool) -> dict[str, Tensor]:
-    """Decoders are padded on the left, where a query is left with no key to see."""
     tokens = torch.randint(3, VOCABULARY, size[:2], generator=torch.Generator().manual_seed(1))
     inputs = {"input_ids": tokens}
     if is_padded:
         lengths = torch.linspace(0.6 * size.length, size.length, size.rows).long()
         is_real = torch.arange(size.length) < lengths[:, None]
-        is_real = is_real.flip(1) if family.kind == "decoder" else is_real
+        is_real = is_real.flip(1) if family.pads_left else is_real
         inputs = {"input_ids": tokens.where(is_real, _PAD), "attention_mask": is_real.long()}
     if family.kind == "seq2seq":
         inputs["decoder_input_ids"] = tokens[:, :32].clone()

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.metadata
 from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
+from ._families import FAMILIES
 from ._meter import Costs
 from ._trial import Case
 
@@ -19,24 +22,42 @@ class Intended:
     # At most this many calls more than stock, of each operator named.
     more_operators: Mapping[str, int] = dataclasses.field(default_factory=dict)
     more_syncs: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    # Stock is wrong here, as on the CPU or by chance. The values must be those of this stock case instead.
-    values_of: Callable[[Case], Case] | None = None
+    # Where stock's values are wrong: the fields that turn the case into one that stock gets right.
+    values_of: Mapping[str, Any] | None = None
+    values_of_cpu: bool = False
+    # Where the right values take more work: those of a case whose stock costs are the bound.
+    costs_of: Mapping[str, Any] | None = None
 
     def deducted_from(self, patched: Costs, stock: Costs) -> Costs:
+        operators = (patched.operators - stock.operators) & Counter(self.more_operators)
+        syncs = (patched.syncs - stock.syncs) & Counter(self.more_syncs)
         return dataclasses.replace(
-            patched,
-            operators=patched.operators
-            - ((patched.operators - stock.operators) & Counter(self.more_operators)),
-            syncs=patched.syncs - ((patched.syncs - stock.syncs) & Counter(self.more_syncs)),
+            patched, operators=patched.operators - operators, syncs=patched.syncs - syncs
         )
 
 
+def _is_transformers_4() -> bool:
+    return importlib.metadata.version("transformers").startswith("4.")
+
+
+def _loses_its_generator(case: Case, device: torch.device) -> bool:
+    return case.feature == "checkpointed_dropout" and device.type not in ("cuda", "mlu")
+
+
+def _rotates_in_half_precision(case: Case, device: torch.device) -> bool:
+    is_rotary = FAMILIES[case.family].model_type in ("llama", "gemma2")
+    return case.feature == "autocast" and is_rotary and device.type == "mps" and _is_transformers_4()
+
+
+def _ignores_its_cap(case: Case, device: torch.device) -> bool:
+    return case.family == "low_cap" and _is_transformers_4()
+
+
+_EAGER = {"family": "low_cap_eager"}
 INTENDED = (
-    Intended(
-        "checkpoint-rng",
-        lambda case, device: case.feature == "checkpointed_dropout" and device.type not in ("cuda", "mlu"),
-        values_of=lambda case: case._replace(feature="dropout"),
-    ),
+    Intended("checkpoint-rng", _loses_its_generator, values_of={"feature": "dropout"}),
+    Intended("rotary-autocast", _rotates_in_half_precision, values_of_cpu=True),
+    Intended("sdpa-softcap", _ignores_its_cap, values_of=_EAGER, costs_of=_EAGER),
 )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import os
 import sys
 import traceback
@@ -31,15 +32,14 @@ def observe(case: Case, device: torch.device) -> Observation:
     feature, trial = FEATURES[case.feature], Trial(case, device)
     torch.manual_seed(0)
     try:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(_leaving_no_state())
+        with _silence(), _leaving_no_state(), contextlib.ExitStack() as stack:
             if feature.topic != "tracing":
                 stack.enter_context(trial.meter.runtime_calls())
                 stack.enter_context(trial.meter)
             values = feature.program(trial)
         return Observation({name: _on_host(value) for name, value in values.items()}, trial.meter.costs)
     except Exception as error:
-        summary = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+        summary = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0][:200]
         return Observation({}, trial.meter.costs, f"{summary}\n{traceback.format_exc()}")
 
 
@@ -50,13 +50,23 @@ def _on_host(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _leaving_no_state() -> Iterator[None]:
-    """accelerate remembers its device, and older Trainers leave their settings in the environment."""
-    environment = dict(os.environ)
+def _silence() -> Iterator[None]:
+    """pytest raises for a log message that is badly formed, which the twin would only print."""
+    logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextlib.contextmanager
+def _leaving_no_state() -> Iterator[None]:
+    """accelerate remembers its device, and older Trainers leave their settings in the environment."""
+    environment = dict(os.environ)
+    try:
+        yield
     finally:
         if state := sys.modules.get("accelerate.state"):
             state.AcceleratorState._reset_state(reset_partial_state=True)

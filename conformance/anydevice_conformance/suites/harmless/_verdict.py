@@ -25,19 +25,32 @@ def harm_in(
     if patched.error:
         return [f"raises {patched.error}"]
 
-    tolerance, costs, wanted = FEATURES[case.feature].tolerance, patched.costs, stock
+    costs, bound, wanted = patched.costs, stock.costs, None
     for entry in intended:
-        costs = entry.deducted_from(costs, stock.costs)
-        if entry.values_of:
-            wanted = twin.observe(entry.values_of(case))
-    ran_the_same = wanted is stock and costs.operators == stock.costs.operators
-    off = _differences.in_values(patched.values, wanted.values, 0 if ran_the_same else tolerance)
+        if entry.costs_of:
+            bound = twin.observe(case._replace(**entry.costs_of)).costs
+        if entry.values_of or entry.values_of_cpu:
+            wanted = twin.observe(case._replace(**entry.values_of or {}), entry.values_of_cpu)
+    for entry in intended:
+        costs = entry.deducted_from(costs, bound)
+    if wanted:
+        off = _differences.in_values(patched.values, wanted.values, FEATURES[case.feature].tolerance)
+    else:
+        off = _off_from_stock(case, patched, stock, twin, costs.operators == stock.costs.operators)
+    return off + _differences.in_costs(costs, bound)
+
+
+def _off_from_stock(
+    case: Case, patched: Observation, stock: Observation, twin: Twin, ran_the_same: bool
+) -> list[str]:
+    tolerance = FEATURES[case.feature].tolerance
+    off = _differences.in_values(patched.values, stock.values, 0 if ran_the_same else tolerance)
     if off and ran_the_same and _differences.in_values(twin.observe(case).values, stock.values, 0):
         # Some kernels add in no fixed order, so that stock does not repeat its own last bits.
         off = _differences.in_values(patched.values, stock.values, tolerance)
-    if off and wanted is stock and _only_patched_agrees_with_cpu(case, patched, stock, twin):
+    if off and _only_patched_agrees_with_cpu(case, patched, stock, twin):
         raise StockIsWrong("Stock differs from the CPU here, and patched does not.")
-    return off + _differences.in_costs(costs, stock.costs)
+    return off
 
 
 def _only_patched_agrees_with_cpu(case: Case, patched: Observation, stock: Observation, twin: Twin) -> bool:

@@ -106,13 +106,14 @@ def _attention_layers(model: Any) -> list[Any]:
 def _received(nested: Any) -> tuple[list[str], list[Tensor]]:
     """The type of everything, and the last rows of each tensor, since a whole mask is large."""
     leaves = tree_leaves(nested)
-    types = [f"{type(leaf).__name__}{getattr(leaf, 'shape', '')}" for leaf in leaves]
+    types = [f"{type(leaf).__name__}{list(getattr(leaf, 'shape', ())) or ''}" for leaf in leaves]
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim > 1]
     return types, [tensor.detach()[..., -8:, :].clamp(min=-1e4).clone() for tensor in tensors]
 
 
 def _hooked(trial: Trial, register: str) -> Values:
-    model, values = trial.model(use_cache=False), {}
+    model = trial.model(use_cache=False)
+    values: Values = {}
 
     def record(layer: Any, *received: Any) -> None:
         call = len(values) // 2

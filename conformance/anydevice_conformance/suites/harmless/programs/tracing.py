@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -87,8 +88,8 @@ def _counting_compiler(trial: Trial) -> Callable[..., Any]:
 
 
 def compile_training(trial: Trial) -> Values:
-    from functorch.compile import make_boxed_compiler
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch._aot_autograd.utils import make_boxed_compiler
 
     torch.compiler.reset()
     aot_eager = aot_autograd(fw_compiler=make_boxed_compiler(_counting_compiler(trial)))
@@ -114,8 +115,8 @@ def compile_many_classes(trial: Trial) -> Values:
     inputs, outputs = trial.batch(), []
     for factor in range(_CLASSES):
         # Code of its own, as if each class had been typed out.
-        own_forward = type(forward)(forward.__code__.replace(co_name=f"forward_{factor}"), globals())
-        own_forward.__defaults__ = forward.__defaults__
+        code = forward.__code__.replace(co_name=f"forward_{factor}")
+        own_forward = types.FunctionType(code, globals(), argdefs=forward.__defaults__)
         members = {"forward": own_forward, "factor": factor, "config_class": transformers.PretrainedConfig}
         model = type(f"Scaled{factor}", (transformers.PreTrainedModel,), members)(
             transformers.PretrainedConfig()
