@@ -39,6 +39,11 @@ class Meter(TorchDispatchMode):
         self.costs = Costs()
         self._device_type = device.type
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """The meter is never on while dynamo traces, and hiding from it would import it."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         inputs, outputs = _tensors((args, kwargs)), _tensors(result)

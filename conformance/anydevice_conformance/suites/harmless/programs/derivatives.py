@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._trial import Trial, Values, step
 
@@ -13,6 +18,18 @@ def _directions(like: Tensor, *count: int) -> Tensor:
     return torch.randn(*count, *like.shape, generator=torch.Generator().manual_seed(2)).to(like.device)
 
 
+def _needs_math_kernel(program: Callable[[Trial], Values]) -> Callable[[Trial], Values]:
+    """torch prefers a card's fused kernels, which cannot do these things, so the card's users turn them off."""
+
+    @functools.wraps(program)
+    def run(trial: Trial) -> Values:
+        with sdpa_kernel(SDPBackend.MATH) if trial.device.type == "cuda" else contextlib.nullcontext():
+            return program(trial)
+
+    return run
+
+
+@_needs_math_kernel
 def gradient_penalty(trial: Trial) -> Values:
     logits_at, point = trial.of_embeddings()
     score = logits_at(point.requires_grad_()).sin().sum()
@@ -20,12 +37,14 @@ def gradient_penalty(trial: Trial) -> Values:
     return {"gradient": torch.autograd.grad(score + slope.square().sum(), point)[0]}
 
 
+@_needs_math_kernel
 def hessian_product(trial: Trial) -> Values:
     logits_at, point = trial.of_embeddings()
     _, product = torch.autograd.functional.hvp(lambda at: logits_at(at).sum(), point, _directions(point))
     return {"product": product}
 
 
+@_needs_math_kernel
 def forward_mode(trial: Trial) -> Values:
     logits_at, point = trial.of_embeddings()
     with forward_ad.dual_level():
@@ -46,6 +65,7 @@ def backward_twice(trial: Trial) -> Values:
     return {"first": first, "second": torch.autograd.grad(logits[..., 1].sum(), point)[0]}
 
 
+@_needs_math_kernel
 def output_in_place(trial: Trial) -> Values:
     model = trial.model()
     for layer in model.layers:
@@ -67,6 +87,7 @@ def per_sample_gradients(trial: Trial) -> Values:
     return {"gradients": list(per_sample.values())}
 
 
+@_needs_math_kernel
 def functional_jvp(trial: Trial) -> Values:
     logits_at, point = trial.of_embeddings()
     return {"tangent": torch.func.jvp(logits_at, (point,), (_directions(point),))[1]}

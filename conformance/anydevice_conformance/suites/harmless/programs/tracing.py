@@ -91,14 +91,14 @@ def compile_training(trial: Trial) -> Values:
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch._aot_autograd.utils import make_boxed_compiler
 
-    torch.compiler.reset()
+    torch._dynamo.reset_code_caches()
     aot_eager = aot_autograd(fw_compiler=make_boxed_compiler(_counting_compiler(trial)))
     model = torch.compile(trial.model(use_cache=False), fullgraph=True, backend=aot_eager)
     return step(model, trial.labelled_batch())
 
 
 def compile_inference(trial: Trial) -> Values:
-    torch.compiler.reset()
+    torch._dynamo.reset_code_caches()
     model = trial.model(use_cache=False).eval()
     compiled = torch.compile(model, fullgraph=True, backend=_counting_compiler(trial))
     with torch.no_grad():
@@ -111,7 +111,7 @@ def compile_many_classes(trial: Trial) -> Values:
     def forward(self: Any, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         return input_ids * self.factor if attention_mask is None else attention_mask * self.factor
 
-    torch.compiler.reset()
+    torch._dynamo.reset_code_caches()
     inputs, outputs = trial.batch(), []
     for factor in range(_CLASSES):
         # Code of its own, as if each class had been typed out.
