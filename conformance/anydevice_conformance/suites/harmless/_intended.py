@@ -53,8 +53,20 @@ def _ignores_its_cap(case: Case, device: torch.device) -> bool:
     return case.family == "low_cap" and _is_transformers_4()
 
 
+def _gives_positions_alone(case: Case, device: torch.device) -> bool:
+    return case.feature == "position_ids" and not case.is_padded
+
+
+def _gives_positions_and_mask(case: Case, device: torch.device) -> bool:
+    return case.feature == "two_segments" or (case.feature == "position_ids" and case.is_padded)
+
+
+_ONE_READ, _TWO_READS = {"_to_copy": 1}, {"_to_copy": 2}
 _EAGER = {"family": "low_cap_eager"}
 INTENDED = (
+    # Whether samples are packed shows only in the values of the position ids and the mask.
+    Intended("packed-samples", _gives_positions_alone, more_operators=_ONE_READ, more_syncs=_ONE_READ),
+    Intended("packed-samples", _gives_positions_and_mask, more_operators=_TWO_READS, more_syncs=_TWO_READS),
     Intended("checkpoint-rng", _loses_its_generator, values_of={"feature": "dropout"}),
     Intended("rotary-autocast", _rotates_in_half_precision, values_of_cpu=True),
     Intended("sdpa-softcap", _ignores_its_cap, values_of=_EAGER, costs_of=_EAGER),

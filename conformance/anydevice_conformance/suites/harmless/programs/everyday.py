@@ -62,8 +62,10 @@ def two_segments(trial: Trial) -> Values:
     question = trial.size.length // 8
     places = torch.cat([torch.arange(question), torch.arange(trial.size.length - question)])
     inputs["position_ids"] = places.repeat(trial.size.rows, 1).to(trial.device)
+    model = trial.model().eval()
     with torch.no_grad():
-        return {"logits": trial.model().eval()(**inputs)[0]}
+        # Twice, since a model may be slowed only once for the sake of a notice.
+        return {"logits": [model(**inputs)[0] for _ in range(2)]}
 
 
 def own_mask(trial: Trial) -> Values:
