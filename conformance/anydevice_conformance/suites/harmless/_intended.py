@@ -1,0 +1,77 @@
+"""The differences that fixes intend. Each has its bound, and excuses nothing else."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ._families import FAMILIES
+from ._meter import Costs
+from ._trial import Case
+
+
+@dataclasses.dataclass(frozen=True)
+class Intended:
+    fix: str
+    applies: Callable[[Case, torch.device], bool]
+    # At most this many calls more than stock, of each operator named.
+    more_operators: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    more_syncs: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    # Where stock's values are wrong: the fields that turn the case into one that stock gets right.
+    values_of: Mapping[str, Any] | None = None
+    values_of_cpu: bool = False
+    # Where the right values take more work: those of a case whose stock costs are the bound.
+    costs_of: Mapping[str, Any] | None = None
+
+    def deducted_from(self, patched: Costs, stock: Costs) -> Costs:
+        operators = (patched.operators - stock.operators) & Counter(self.more_operators)
+        syncs = (patched.syncs - stock.syncs) & Counter(self.more_syncs)
+        return dataclasses.replace(
+            patched, operators=patched.operators - operators, syncs=patched.syncs - syncs
+        )
+
+
+def _is_transformers_4() -> bool:
+    return importlib.metadata.version("transformers").startswith("4.")
+
+
+def _loses_its_generator(case: Case, device: torch.device) -> bool:
+    return case.feature == "checkpointed_dropout" and device.type not in ("cuda", "mlu")
+
+
+def _rotates_in_half_precision(case: Case, device: torch.device) -> bool:
+    is_rotary = FAMILIES[case.family].model_type in ("llama", "gemma2")
+    return case.feature == "autocast" and is_rotary and device.type == "mps" and _is_transformers_4()
+
+
+def _ignores_its_cap(case: Case, device: torch.device) -> bool:
+    return case.family == "low_cap" and _is_transformers_4()
+
+
+def _gives_positions_alone(case: Case, device: torch.device) -> bool:
+    return case.feature == "position_ids" and not case.is_padded
+
+
+def _gives_positions_and_mask(case: Case, device: torch.device) -> bool:
+    return case.feature == "two_segments" or (case.feature == "position_ids" and case.is_padded)
+
+
+_ONE_READ, _TWO_READS = {"_to_copy": 1}, {"_to_copy": 2}
+_EAGER = {"family": "low_cap_eager"}
+INTENDED = (
+    # Whether samples are packed shows only in the values of the position ids and the mask.
+    Intended("packed-samples", _gives_positions_alone, more_operators=_ONE_READ, more_syncs=_ONE_READ),
+    Intended("packed-samples", _gives_positions_and_mask, more_operators=_TWO_READS, more_syncs=_TWO_READS),
+    Intended("checkpoint-rng", _loses_its_generator, values_of={"feature": "dropout"}),
+    Intended("rotary-autocast", _rotates_in_half_precision, values_of_cpu=True),
+    Intended("sdpa-softcap", _ignores_its_cap, values_of=_EAGER, costs_of=_EAGER),
+)
+
+
+def intended_for(case: Case, device: torch.device) -> list[Intended]:
+    return [entry for entry in INTENDED if entry.applies(case, device)]
