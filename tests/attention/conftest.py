@@ -13,8 +13,9 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 @pytest.fixture
 def device():
-    """The CPU, but for the run that test_devices.py starts on each simulated device."""
-    return hf_anydevice.device() if os.environ.get("HF_ANYDEVICE_SIMULATE") else torch.device("cpu")
+    """The CPU, but for a Mac's GPU and the runs that test_devices.py starts on each simulated device."""
+    has_device = os.environ.get("HF_ANYDEVICE_SIMULATE") or sys.platform == "darwin"
+    return hf_anydevice.device() if has_device else torch.device("cpu")
 
 
 @pytest.fixture

@@ -96,6 +96,7 @@ def test_a_model_that_only_names_float64_compiles_whole(device, tmp_path):
     assert torch.compile(model, fullgraph=True, backend="eager")(ids) == model(ids)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchs_own_attention_module_still_scripts():
     states = torch.randn(3, 1, 8)
     module = torch.nn.MultiheadAttention(8, 2)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 
 import pytest
 import torch
@@ -17,6 +18,11 @@ from torch.utils import checkpoint
 import hf_anydevice
 
 needs_interface = pytest.mark.skipif(not HAS_INTERFACE, reason="each model builds its own mask")
+
+
+@pytest.fixture(autouse=True)
+def empty_device():
+    gc.collect()  # an out-of-memory error's traceback holds the tensors
 
 
 def states(*shape, seed=0):
@@ -135,7 +141,7 @@ def test_layers_that_fit_draw_the_dropout_that_stock_draws(device):
     assert torch.equal(gradient(Stack(4), device), expected)
 
 
-@pytest.mark.parametrize("model", [Stack(40), Stack(12, weight_bytes=30 * 2**20)], ids=["deep", "heavy"])
+@pytest.mark.parametrize("model", [Stack(40), Stack(12, weight_bytes=20 * 2**20)], ids=["deep", "heavy"])
 def test_the_layers_and_the_weights_count(model, device):
     with stock(), pytest.raises(RuntimeError, match="out of memory"):
         gradient(copy.deepcopy(model), device)
@@ -145,7 +151,7 @@ def test_the_layers_and_the_weights_count(model, device):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_both_passes_of_a_checkpoint_take_the_kernel_that_the_weights_call_for(reentrant, device):
     call = functools.partial(checkpoint.checkpoint, use_reentrant=reentrant)
-    plain, checkpointed = (gradient(Stack(2, 24 * 2**20, *how), device, length=1024) for how in ((), (call,)))
+    plain, checkpointed = (gradient(Stack(2, 22 * 2**20, *how), device, length=1024) for how in ((), (call,)))
     torch.testing.assert_close(checkpointed, plain)
 
 

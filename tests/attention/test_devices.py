@@ -30,7 +30,8 @@ def test_transformers_on_a_mac(tmp_path):
     ["mps", *(pytest.param(p, marks=pytest.mark.slow) for p in ("rocm,arch=gfx1030", "rocm", "mlu"))],
 )
 def test_attention_that_does_not_fit(profile):
-    run_tests("on_small_device.py", simulate=f"{profile},memory=32MiB", HF_HUB_OFFLINE="1")
+    no_swapping = {f"PYTORCH_MPS_{mark}_WATERMARK_RATIO": "1" for mark in ("HIGH", "LOW")}
+    run_tests("on_small_device.py", simulate=f"{profile},memory=32MiB", HF_HUB_OFFLINE="1", **no_swapping)
 
 
 @pytest.mark.parametrize("profile", ["mps", "rocm", "mlu"])

@@ -36,6 +36,9 @@ class Parameters:
         self._keyword_only = [next(names) for _ in range(code.co_kwonlyargcount)]
         self._rest = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
         self._options = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+        # A fix may take a keyword that the function refuses, as packing does. The signature does not show it.
+        self.hides_options = not (self._options or hasattr(function, "__wrapped__"))
+        self._options += ["**_others_"] * self.hides_options
         defaulted = 0 if self._rest else len(self.function.__defaults__ or ())
         split = max(code.co_argcount - defaulted, code.co_posonlyargcount)
         self._by_position = self._positional[:split]
@@ -76,6 +79,8 @@ def imitate(original: Any, parameters: Parameters, target: Target) -> Original:
     )
     for defaults in ("__defaults__", "__kwdefaults__"):
         setattr(stand_in, defaults, getattr(parameters.function, defaults))
+    if parameters.hides_options:
+        vars(stand_in)["__signature__"] = inspect.signature(original)
     return stand_in
 
 
