@@ -13,22 +13,22 @@ INTRODUCTION = """\
 
 <!-- Written by `make docs` from the fixes themselves. Edit those, not this page. -->
 
-Each fix looks for its gap in the installed library, and does nothing where it finds none. The versions below
-are those in which it finds one, of the releases under test. `hf-anydevice fixes` shows what applies to your
-machine, and `HF_ANYDEVICE_SKIP=name` leaves one out. What stays unmended is in [limits](limits.md).
+A fix is on for the devices and versions below, and does nothing elsewhere. `hf-anydevice fixes` shows what
+applies to your machine, and `HF_ANYDEVICE_SKIP=name` leaves one out. What stays unmended is in
+[limits](limits.md).
 """
 
 
 def render() -> str:
     sections: dict[str, list[str]] = {}
     for fix in sorted(catalogue(), key=lambda fix: fix.name):
-        library = fix.repair.__module__.split(".")[2]
+        folder = fix.repair.__module__.split(".")[2]
         number = re.search(r"/(?:issues|pull)/(\d+)$", fix.upstream)
         link = f"[{f'#{number[1]}' if number else 'source'}]({fix.upstream})"
         cells = (f"`{fix.name}`", fix.symptom, fix.devices, fix.versions, link)
-        sections.setdefault(library, []).append(f"| {' | '.join(cells)} |\n")
+        sections.setdefault(folder, []).append(f"| {' | '.join(cells)} |\n")
     header = "| Fix | Without it | Devices | Versions | Upstream |\n| --- | --- | --- | --- | --- |\n"
-    tables = [f"\n## {library}\n\n{header}{''.join(rows)}" for library, rows in sorted(sections.items())]
+    tables = [f"\n## {folder}\n\n{header}{''.join(rows)}" for folder, rows in sorted(sections.items())]
     return INTRODUCTION + "".join(tables)
 
 
