@@ -1,4 +1,4 @@
-"""Simulated MPS, ROCm, MLU and OpenCL devices for torch's CPU build, chosen with `HF_ANYDEVICE_SIMULATE`.
+"""Simulated MPS, ROCm, MLU and OpenCL devices for torch on Linux, chosen with `HF_ANYDEVICE_SIMULATE`.
 
 They prove logic, never a kernel's numerics or speed. Nothing here is public API.
 """
@@ -9,13 +9,14 @@ import importlib
 import importlib.util
 import sys
 
-from . import stubs
+from . import releases, stubs
 from .errors import SimulatorError
 from .settings import Settings, parse
 
 __all__ = ["SimulatorError", "check", "install", "parse", "prepare"]
 
-TORCH_RELEASE = "2.13."
+# The C++ is written for two forms of torch's device interfaces. The releases between them have neither.
+_UNSERVED = ((2, 5), (2, 12))
 
 # Set once this process has its device.
 active: Settings | None = None
@@ -43,16 +44,9 @@ def install(text: str) -> None:
     import torch
 
     settings = check(text)
-    has_own_device = (
-        torch.backends.cuda.is_built() or torch.backends.mps.is_built() or torch.xpu._is_compiled()
-    )
-    # The C++ rebuilds some of torch's own objects in place, which is safe only where it was checked.
-    if not torch.__version__.startswith(TORCH_RELEASE) or has_own_device:
-        raise SimulatorError(
-            f"the simulator needs the CPU build of torch {TORCH_RELEASE}0, and this is {torch.__version__}. "
-            f"In a new environment: pip install torch=={TORCH_RELEASE}0 "
-            "--index-url https://download.pytorch.org/whl/cpu"
-        )
+    _check_torch()
+    if torch.backends.cuda.is_built():
+        importlib.import_module(f"{__name__}.cuda_build").hide_cuda()
     active = settings
     importlib.import_module(f"{__name__}.profiles.{settings.profile}").install(settings)
     if settings.autoload and settings.profile in stubs.PACKAGES:
@@ -61,3 +55,16 @@ def install(text: str) -> None:
         f"hf-anydevice: the {settings.profile} device is simulated on the CPU; its speed means nothing.",
         file=sys.stderr,
     )
+
+
+def _check_torch() -> None:
+    import torch
+
+    release = releases.installed()
+    if release < releases.OLDEST or _UNSERVED[0] <= release <= _UNSERVED[1]:
+        problem = f"runs on torch 2.4, and on 2.13 or later, and this is {torch.__version__}"
+    elif torch.version.hip or torch.xpu._is_compiled():
+        problem = f"needs the CPU or CUDA build of torch, and {torch.__version__} is for another GPU"
+    else:
+        return
+    raise SimulatorError(f"the simulator {problem}. In a new environment: pip install 'torch>=2.13'")

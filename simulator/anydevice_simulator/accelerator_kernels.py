@@ -69,6 +69,7 @@ CARD_KERNELS: Kernels = {
         f"_use_{library}_ctc_loss{overload}": lambda *arguments: False
         for library in ("cudnn", "miopen")
         for overload in ("", ".Tensor")
+        if hasattr(aten, f"_use_{library}_ctc_loss")
     },
 }
 CUDA_KERNELS: Kernels = {
@@ -82,5 +83,6 @@ CUDA_KERNELS: Kernels = {
         f"{product.__name__}.{overload}": functools.partial(_product_as, product)
         for product in (torch.mm, torch.bmm, torch.addmm, torch.baddbmm)
         for overload in ("dtype", "dtype_out")
+        if overload in aten.mm.overloads()
     },
 }

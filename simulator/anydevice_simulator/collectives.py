@@ -9,10 +9,13 @@ import datetime
 import types
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from . import native
+
+_library = torch.library.Library("c10d", "IMPL")
 
 
 def _route(error: str = "") -> None:
@@ -23,13 +26,14 @@ def install_nccl() -> None:
     class ProcessGroupNCCL(dist.ProcessGroupGloo):
         Options: Any = types.SimpleNamespace
 
-        def __init__(self, store: Any, rank: int, size: int, options: Any) -> None:
+        def __init__(self, store: Any, rank: int, size: int, options: Any, device: Any = None) -> None:
             super().__init__(store, rank, size, options._timeout)
 
     _route()
     native.assign(
         distributed_c10d,
         ProcessGroupNCCL=ProcessGroupNCCL,
+        ProcessGroupNCCL2=ProcessGroupNCCL,
         _NCCL_AVAILABLE=True,
         default_pg_nccl_timeout=datetime.timedelta(minutes=10),
     )
@@ -37,6 +41,9 @@ def install_nccl() -> None:
 
 def install_cncl() -> None:
     _route()
+    if torch.__version__ < "2.5":  # which leaves it to a plug-in to let autograd pass these by
+        for name in native.with_kernel_for("CPU", "c10d"):
+            _library.impl(name, torch.library.fallthrough_kernel, "AutogradPrivateUse1")
     dist.Backend.register_backend("cncl", dist.ProcessGroupGloo, devices=["mlu"])
     dist.Backend.backend_capability["gloo"].append("mlu")
 

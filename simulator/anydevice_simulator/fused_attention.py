@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from . import releases
 from .native import ops
 
 aten = torch.ops.aten
@@ -34,7 +35,8 @@ class _HostCall:
             scores += torch.full(scores.shape[-2:], -torch.inf, device="cpu").triu(1)
         generator = torch.Generator("cpu").manual_seed(seed)
         kept = torch.empty_like(scores).bernoulli_(1 - dropout_p, generator=generator)
-        return aten._safe_softmax(scores, -1), kept / (1 - dropout_p) if dropout_p < 1 else kept
+        softmax = aten._safe_softmax if releases.MASKED_ROWS_ARE_ZERO() else torch.softmax
+        return softmax(scores, -1), kept / (1 - dropout_p) if dropout_p < 1 else kept
 
     def result(self, tensor: Tensor) -> Tensor:
         """Real kernels lay their results out with length before heads."""

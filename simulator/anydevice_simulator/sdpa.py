@@ -78,13 +78,9 @@ class Call(NamedTuple):
         return torch.where(mask, self.query.new_zeros(()), -torch.inf)
 
     def by_math(self) -> Tensor:
+        grouping = {"enable_gqa": True} if self.enable_gqa else {}  # torch 2.4 has no such argument
         return aten._scaled_dot_product_attention_math(
-            *self[:3],
-            self._bias(),
-            self.dropout_p,
-            self.is_causal,
-            scale=self.scale,
-            enable_gqa=self.enable_gqa,
+            *self[:3], self._bias(), self.dropout_p, self.is_causal, scale=self.scale, **grouping
         )[0]
 
     def fused(self, kernel: Callable[..., Any]) -> Tensor:

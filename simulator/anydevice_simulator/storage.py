@@ -1,4 +1,4 @@
-"""The CPU build compiles the CUDA and MPS branches out of `UntypedStorage`. These put them back."""
+"""The CUDA and MPS branches of `UntypedStorage` are compiled out, or else NVIDIA's. These are ours."""
 
 from __future__ import annotations
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 import time
 from typing import Any
 
 import torch
 
+from . import cards
 from .native import ops
 
 
 def _device_type() -> str:
-    return torch._C._accelerator_getAccelerator().type
+    return torch.Stream(**cards.stream(-1)).device.type
 
 
 class Event(torch.Event):
@@ -52,8 +54,7 @@ class Stream(torch.Stream):
         pass
 
 
-def identity(index: int, default: bool = False) -> dict[str, int]:
-    """What names a card's current stream, or its default one."""
-    stream = torch._C._accelerator_getStream(index)
-    number = 0 if default else stream.stream_id
-    return {"stream_id": number, "device_index": stream.device_index, "device_type": stream.device_type}
+if torch.__version__ < "2.6":  # its compiler asks for these base classes
+    _bases = importlib.import_module("torch._streambase")
+    _bases._EventBase.register(Event)
+    _bases._StreamBase.register(Stream)

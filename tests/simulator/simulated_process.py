@@ -31,6 +31,14 @@ def on(profile, *values, **variables):
     return pytest.param(*values, marks=pytest.mark.simulate(profile, **variables), id=name)
 
 
+def since(release):
+    return pytest.mark.skipif(torch.__version__ < release, reason=f"it came with torch {release}")
+
+
+def before(release):
+    return pytest.mark.skipif(torch.__version__ >= release, reason=f"it went with torch {release}")
+
+
 def works_after_fork(device):
     if not (child := os.fork()):
         try:
@@ -53,8 +61,8 @@ def attention_is_fused(device, shape, dtype=torch.float16, key_heads=None, **opt
     query = torch.ones(shape, dtype=dtype, device=device, requires_grad=True)
     key = torch.ones(batch, key_heads or heads, tokens, width, dtype=dtype, device=device)
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append((t.shape, t.dtype)), lambda _: None):
-        torch.nn.functional.scaled_dot_product_attention(
-            query, key, key, enable_gqa=bool(key_heads), **options
-        )
-    return ((batch, heads, tokens, tokens), torch.float32) not in saved
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        grouping = {"enable_gqa": True} if key_heads else {}
+        torch.nn.functional.scaled_dot_product_attention(query, key, key, **grouping, **options)
+    # A mask has that shape too, but it is one matrix for all heads.
+    return not any(kept.shape == (batch, heads, tokens, tokens) and kept.stride(1) for kept in saved)

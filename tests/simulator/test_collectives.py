@@ -8,7 +8,7 @@ from simulated_process import on
 
 def take_part(rank, device_type, backend, meeting):
     device = torch.device(device_type, rank)
-    torch.accelerator.set_device_index(rank)
+    getattr(torch, device_type).set_device(rank)
     dist.init_process_group(backend, f"file://{meeting}", rank=rank, world_size=2)
     own = torch.tensor([rank + 1.0], device=device)
 
@@ -46,6 +46,6 @@ def test_two_ranks(device_type, backend, tmp_path):
 
 @pytest.mark.simulate("mlu")
 def test_another_vendors_backend_is_refused():
-    assert dist.get_default_backend_for_device("mlu") == "cncl"
+    assert dist.Backend.backend_capability["cncl"] == ["mlu"]
     with pytest.raises(RuntimeError, match="doesn't have NCCL built in"):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)

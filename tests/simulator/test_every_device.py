@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 
 import pytest
 import torch
@@ -71,6 +72,9 @@ def test_the_generators_state(device, size):
         module.set_rng_state(torch.get_rng_state())
     with pytest.raises(RuntimeError, match="device type for generator"):
         torch.rand(4, device=device, generator=torch.Generator())
+    own = torch.Generator(device)
+    assert isinstance(own, torch.Generator)
+    assert torch.equal(*(torch.rand(4, device=device, generator=own.manual_seed(1)) for _ in range(2)))
 
 
 @pytest.mark.parametrize(
@@ -88,6 +92,10 @@ def test_whether_checkpointing_replays_dropout(device, replays):
 
 @pytest.mark.parametrize("device", FULL)
 def test_autocast_and_loss_scaling(device):
+    if device == "mps" and torch.__version__ < "2.5":
+        with pytest.raises(RuntimeError, match="unsupported"):
+            torch.autocast(device)
+        return
     weight = torch.ones(2, 2, device=device, requires_grad=True)
     with torch.autocast(device, torch.bfloat16):
         assert (weight @ weight).dtype == torch.bfloat16
@@ -105,7 +113,7 @@ def test_autocast_and_loss_scaling(device):
 @pytest.mark.parametrize("device", FULL)
 def test_asking_for_the_device_poisons_fork(device):
     assert works_after_fork(device)
-    assert getattr(torch, device).is_available()
+    assert (torch.backends.mps if device == "mps" else getattr(torch, device)).is_available()
     assert not works_after_fork(device)
 
 
@@ -137,7 +145,7 @@ def test_whether_seeding_poisons_fork(device, poisons):
     ("device", "count"),
     [
         on("rocm,devices=4", "cuda", 1, ROCR_VISIBLE_DEVICES="2,3", HIP_VISIBLE_DEVICES="1"),
-        on("rocm,devices=4", "cuda", 2, CUDA_VISIBLE_DEVICES="0,1"),
+        on("rocm,devices=4,amdsmi=0", "cuda", 2, CUDA_VISIBLE_DEVICES="0,1"),
         on("rocm", "cuda", 0, HIP_VISIBLE_DEVICES=""),
         on("mlu,devices=4", "mlu", 3, CN_VISIBLE_DEVICES="0,1,2", MLU_VISIBLE_DEVICES="0"),
         on("mlu,devices=4", "mlu", 1, MLU_VISIBLE_DEVICES="0,9,1", CUDA_VISIBLE_DEVICES="0,1"),
@@ -193,7 +201,8 @@ def test_math_attention(device):
     query = torch.ones(1, 1, 2, 4, device=device, requires_grad=True)
     mask = torch.tensor([[False, False], [True, True]], device=device)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        assert scaled_dot_product_attention(query, query, query, mask)[0, 0, :, 0].tolist() == [0, 1]
+        hidden, seen = scaled_dot_product_attention(query, query, query, mask)[0, 0, :, 0].tolist()
+        assert seen == 1 and (math.isnan(hidden) if torch.__version__ < "2.5" else hidden == 0)
         with pytest.raises(RuntimeError, match="attn_mask should not be set"):
             scaled_dot_product_attention(query, query, query, mask, is_causal=True)
 
@@ -218,3 +227,23 @@ def test_code_compiles(device):
     query = torch.ones(1, 1, 2, 8, device=device)
     result = torch.compile(attend, backend="aot_eager", fullgraph=True)(query)
     assert result.dtype == torch.float16 and result.eq(1).all()
+
+
+@pytest.mark.parametrize("device", [on("mps", "mps"), on("mlu", "mlu"), on("ocl", "ocl")])
+def test_no_build_shows_its_own_cuda(device):
+    assert not (torch.backends.cuda.is_built() or torch.version.cuda or torch.distributed.is_nccl_available())
+    with pytest.raises(AssertionError, match="not compiled with CUDA"):
+        torch.ones(1, device=device).cuda()
+
+
+@pytest.mark.parametrize("device", TWO_CARDS)
+def test_streams_pinned_memory_and_lists_of_tensors(device):
+    module = getattr(torch, device)
+    pinned, side = torch.ones(2).pin_memory(), module.Stream(1)
+    assert pinned.is_pinned() and not pinned.clone().is_pinned()
+    with module.stream(side):
+        assert module.current_stream() == side
+        moved = pinned.to(device, non_blocking=True)
+    assert (moved.device.index, module.current_device()) == (1, 0)
+    assert module.current_stream(1) == module.default_stream(1) != side
+    assert torch._foreach_add([moved], 1)[0].tolist() == [2, 2]

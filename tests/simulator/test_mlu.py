@@ -62,7 +62,7 @@ def test_attention_is_fused_by_card(is_fused):
 
 def test_attention_is_fused_by_shape():
     assert not attention_is_fused("mlu", LARGE, torch.float32)
-    assert not attention_is_fused("mlu", LARGE, key_heads=4)
+    assert torch.__version__ < "2.5" or not attention_is_fused("mlu", LARGE, key_heads=4)
     assert not attention_is_fused("mlu", (1, 12, 128, 64))
     assert not attention_is_fused("mlu", (1, 16, 80, 64))
     assert not attention_is_fused("mlu", (1, 16, 32, 264))

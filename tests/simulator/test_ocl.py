@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from simulated_process import mebibytes
+from simulated_process import mebibytes, since
 from torch.nn.functional import cross_entropy
 
 pytestmark = pytest.mark.simulate("ocl,memory=8MiB")
@@ -20,6 +20,7 @@ def test_the_module_is_a_class_with_seven_names():
     assert sorted(name for name in vars(torch.ocl) if not name.startswith("__")) == names.split()
 
 
+@since("2.13")
 def test_what_torch_cannot_do_with_it():
     failures = [
         (torch.accelerator.is_available, AttributeError, "is_available"),
@@ -67,7 +68,7 @@ def test_missing_operators_are_the_cpus():
     for _ in range(2):
         with pytest.warns(UserWarning, match="'aten::index_select' is not currently supported on the ocl"):
             assert torch.embedding(ones(2, 1), ones(1, dtype=torch.long)).tolist() == [[1]]
-    with pytest.raises(NotImplementedError, match="not implemented for 'Long'"):
+    with pytest.raises(RuntimeError, match="not implemented for 'Long'"):
         torch.histc(ones(2, dtype=torch.long))
     state = torch.get_rng_state()
     torch.multinomial(ones(4), 1)

@@ -53,11 +53,12 @@ def test_the_plug_in_may_be_imported_before_torch(profile, package):
     assert said == [f"hf-anydevice: the {profile} device is simulated on the CPU; its speed means nothing."]
 
 
-def test_another_torch_is_refused(monkeypatch):
+@pytest.mark.parametrize("version", ["2.3.1", "2.5.0", "2.12.1+cpu"])
+def test_a_release_that_it_is_not_written_for_is_refused(version, monkeypatch):
     import torch
 
     import anydevice_simulator
 
-    monkeypatch.setattr(torch, "__version__", "2.16.0")
-    with pytest.raises(anydevice_simulator.SimulatorError, match=r"pip install torch==2\.13\.0"):
+    monkeypatch.setattr(torch, "__version__", version)
+    with pytest.raises(anydevice_simulator.SimulatorError, match=r"torch 2\.4, and on 2\.13 or later"):
         anydevice_simulator.install("mps")

@@ -1,27 +1,13 @@
 // What Python may ask of the device: torch.ops.anydevice_simulator.*
 #include <pthread.h>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
-#include <torch/library.h>
 
 #include "hooks.h"
 #include "kernels.h"
+#include "registration.h"
 
 namespace simulator {
 namespace {
-
-// The dispatcher warns when a kernel takes another's place, which is the point here.
-struct Unwarned final : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-  c10::WarningUtils::WarningHandlerGuard installed{this};
-};
-
-void register_kernel(const std::string& op, torch::CppFunction kernel) {
-  static auto& libraries = *new std::map<std::string, torch::Library>;
-  const std::string space = op.substr(0, op.find("::"));
-  auto& library = libraries.try_emplace(space, torch::Library::IMPL, space, machine.key, __FILE__, __LINE__).first->second;
-  Unwarned unwarned;
-  library.impl(op.c_str(), std::move(kernel));
-}
 
 void route_to_host(const std::vector<std::string>& ops, std::string complaint, bool fatal) {
   for (const std::string& op : ops) {
@@ -39,6 +25,20 @@ void route_the_rest(std::string complaint, bool fatal) {
 
 void route_unmirrored(const std::vector<std::string>& ops) {
   for (const std::string& op : ops) register_kernel(op, torch::CppFunction::makeFromBoxedFunction<run_unmirrored>());
+}
+
+void withdraw_cuda_kernels(const std::vector<std::string>& ops) {
+  for (const std::string& op : ops)
+    register_kernel(op, torch::CppFunction::makeFromBoxedFunction<run_formula>(), c10::DispatchKey::CUDA);
+}
+
+// Each figure's current, peak, allocated and freed, and last the number of refusals.
+std::vector<int64_t> memory_figures(int64_t index) {
+  Ledger ledger = with_ledger(index, [](Ledger& l) { return l; });
+  std::vector<int64_t> numbers;
+  for (const Figure* f : ledger.figures()) numbers.insert(numbers.end(), {f->current, f->peak, f->allocated, f->freed});
+  numbers.push_back(ledger.refusals);
+  return numbers;
 }
 
 void watch_forks() {
@@ -59,15 +59,13 @@ void create(std::string type, std::string vendor, int64_t cards, int64_t capacit
   machine.fork_error = std::move(fork_error);
   for (int index = 0; index < cards; ++index) {
     ledgers[index].capacity = capacity;
-    default_generators.push_back(at::make_generator<CardGenerator>(index));
+    default_generators.push_back(new_generator(index));
   }
   watch_forks();
   machine.is_bare ? register_bare_interfaces() : register_full_interfaces();
   // DistributedDataParallel times its buckets with a timer for the device.
-  if (!c10d::TimerRegistry()->Has(machine.type))
-    c10d::TimerRegistry()->Register(machine.type, [](c10::Device) {
-      return c10d::TimerRegistry()->Create(c10::kCPU, c10::Device(c10::kCPU));
-    });
+  const auto host_timer = [](c10::Device) { return c10d::TimerRegistry()->Create(c10::kCPU, c10::Device(c10::kCPU)); };
+  c10d::TimerRegistry()->Register(machine.type, host_timer, c10::REGISTRY_PREFERRED);
   register_kernel("aten::empty.memory_format", torch::CppFunction(TORCH_FN(empty)));
   register_kernel("aten::empty_strided", torch::CppFunction(TORCH_FN(empty_strided)));
   register_kernel("aten::copy_", torch::CppFunction(TORCH_FN(copy_)));
@@ -78,6 +76,8 @@ void create(std::string type, std::string vendor, int64_t cards, int64_t capacit
 
 TORCH_LIBRARY(anydevice_simulator, m) {
   m.def("make_bare", [] { machine.is_bare = true; });  // before `create`
+  m.def("hide_cuda", hide_cuda);
+  m.def("withdraw_cuda_kernels", withdraw_cuda_kernels);
   m.def("create", create);
   m.def("route_to_host", route_to_host);
   m.def("route_the_rest", route_the_rest);
@@ -90,6 +90,7 @@ TORCH_LIBRARY(anydevice_simulator, m) {
   m.def("compute_float64_in_float32", [](std::string warning) { machine.float64_is_float32_warning = warning; });
   m.def("replace_float64", [](std::string warning) { machine.float64_is_replaced_warning = warning; });
   m.def("leave_index_unset", [] { machine.leaves_index_unset = true; });
+  m.def("keep_one_stream", [] { machine.has_one_stream = true; });
   m.def("read_copy_sources_late", [] { machine.copies_read_source_late = true; });
   m.def("limit_buffers", [](int64_t bytes) { ledgers->largest_buffer = bytes; });
 
@@ -100,10 +101,26 @@ TORCH_LIBRARY(anydevice_simulator, m) {
   m.def("launches", [] { return machine.launches.load(); });
   m.def("syncs", [] { return machine.syncs.load(); });
 
-  m.def("default_generator", [](int64_t index) { return default_generators.at(index); });
+  m.def("card_count", []() -> int64_t { return machine.cards; });
+  m.def("current_card", []() -> int64_t { return current_card; });
+  m.def("select_card", [](int64_t index) -> int64_t { return select_card(index); });
+  m.def("current_stream", [](int64_t index) {
+    const Stream stream = CardGuard().getStream(card(index));
+    return std::tuple<int64_t, int64_t, int64_t>(stream.id(), stream.device_index(), int64_t(machine.type));
+  });
+  m.def("select_stream", [](int64_t stream, int64_t index) { current_streams[card_or_current(index)] = stream; });
+
+  m.def("default_generator", [](int64_t index) { return default_generator(index); });
+  m.def("new_generator", new_generator);
   m.def("draw_seed", [](int64_t index) {
     return static_cast<int64_t>(default_generators.at(index).get<CardGenerator>()->advance() >> 1);
   });
+
+  m.def("memory_figures", memory_figures);
+  m.def("free_and_total", free_and_total);
+  m.def("empty_caches", empty_caches);
+  m.def("reset_peaks", reset_peaks);
+  m.def("reset_totals", reset_totals);
   m.def("memory_fraction", [](int64_t index) { return with_ledger(index, [](Ledger& l) { return l.fraction; }); });
   m.def("set_memory_fraction", [](double fraction, int64_t index) {
     with_ledger(index, [&](Ledger& l) { l.fraction = fraction; });

@@ -61,4 +61,8 @@ class CardGenerator final : public c10::GeneratorImpl {
 
 inline std::vector<at::Generator>& default_generators = *new std::vector<at::Generator>;
 
+inline const at::Generator& default_generator(int64_t index) { return default_generators.at(card_or_current(index)); }
+
+inline at::Generator new_generator(int64_t index) { return at::make_generator<CardGenerator>(index); }
+
 }  // namespace simulator

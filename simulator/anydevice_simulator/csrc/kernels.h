@@ -164,7 +164,7 @@ class HostKernel final : public c10::OperatorKernel {
 
   static at::Generator host_generator(const IValue& given, c10::DeviceIndex index) {
     const bool is_given = given.isGenerator() && given.toGenerator().defined();
-    const at::Generator generator = is_given ? given.toGenerator() : default_generators[card_or_current(index)];
+    const at::Generator generator = is_given ? given.toGenerator() : default_generator(index);
     TORCH_CHECK(generator.device().type() == machine.type, "Expected a '", machine.type,
                 "' device type for generator but found '", generator.device().type(), "'");
     return at::detail::createCPUGenerator(generator.get<CardGenerator>()->advance());
@@ -203,6 +203,13 @@ class Fallback final : public c10::OperatorKernel {
 inline void run_unmirrored(const c10::OperatorHandle& op, Stack* stack) {
   const Tensor& self = torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor();
   c10::DeviceGuard on_its_card(self.device());
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+}
+
+// In place of a kernel of NVIDIA's that the CPU has no twin of: torch's own formula, if there is one.
+inline void run_formula(const c10::OperatorHandle& op, Stack* stack) {
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), "The simulated device cannot run '",
+                              op.operator_name(), "'.");
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 }
 

@@ -4,10 +4,14 @@
 #include <c10/core/Device.h>
 #include <c10/core/DispatchKey.h>
 #include <c10/core/ScalarType.h>
+#include <torch/csrc/api/include/torch/version.h>
 
 #include <atomic>
 #include <map>
 #include <string>
+
+// torch 2.4 has an interface of its own for each kind of device. Later ones share torch.accelerator's.
+#define HAS_ACCELERATOR_API (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR > 4)
 
 namespace simulator {
 
@@ -23,7 +27,7 @@ struct Machine {
   std::string fork_error, runtime_error, kernel_error, float64_is_float32_warning;
   std::map<c10::ScalarType, std::string> unallocatable, uncomputable;
   std::string float64_is_replaced_warning;
-  bool copies_read_source_late = false, leaves_index_unset = false;
+  bool copies_read_source_late = false, leaves_index_unset = false, has_one_stream = false;
   // A plug-in that implements only what torch cannot do without, and words its errors as OpenCL does.
   bool is_bare = false;
 
@@ -31,6 +35,8 @@ struct Machine {
   std::atomic<int64_t> launches{0}, syncs{0};
 
   bool is_mps() const { return type == c10::DeviceType::MPS; }
+
+  bool is_available() const { return cards > 0 && runtime_error.empty(); }
 
   void use() {
     TORCH_CHECK(!forked_after_start, fork_error);

@@ -1,11 +1,13 @@
 // Host memory, accounted for as a caching device allocator would.
 #pragma once
 
-#include <ATen/core/CachingHostAllocator.h>
-#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/Storage.h>
 #include <c10/core/impl/alloc_cpu.h>
 
+#include <array>
 #include <bit>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
@@ -16,15 +18,26 @@ namespace simulator {
 
 inline std::mutex& memory_mutex = *new std::mutex;
 
+struct Figure {
+  int64_t current = 0, peak = 0, allocated = 0, freed = 0;
+
+  void add(int64_t amount) {
+    current += amount;
+    peak = std::max(peak, current);
+    (amount > 0 ? allocated : freed) += std::abs(amount);
+  }
+};
+
 class Ledger {
  public:
   int64_t capacity = 0;
   int64_t largest_buffer = 0;  // 0: no limit
   double fraction = 1.0;       // of the capacity that may be used; on MPS, 0 lifts the limit
-  c10::CachingDeviceAllocator::DeviceStats stats;
+  Figure blocks, allocated_bytes, requested_bytes, reserved_bytes;
+  int64_t refusals = 0;
 
-  int64_t allocated() const { return stats.allocated_bytes[0].current; }
-  int64_t reserved() const { return stats.reserved_bytes[0].current; }
+  int64_t allocated() const { return allocated_bytes.current; }
+  int64_t reserved() const { return reserved_bytes.current; }
   int64_t free() const { return std::max<int64_t>(0, capacity - reserved()); }
 
   void charge(int64_t requested, c10::DeviceIndex index) {
@@ -32,40 +45,40 @@ class Ledger {
     const int64_t size = block_size(requested);
     const bool limited = fraction > 0 || !machine.is_mps();
     if (limited && allocated() + size > capacity * fraction) fail(size, index);
-    apply(&c10::CachingAllocator::Stat::increase, requested);
-    if (allocated() > reserved()) stats.reserved_bytes[0].increase(in_segments() - reserved());
+    book(+1, requested);
+    if (allocated() > reserved()) reserved_bytes.add(in_segments() - reserved());
   }
 
-  void refund(int64_t requested) { apply(&c10::CachingAllocator::Stat::decrease, requested); }
+  void refund(int64_t requested) { book(-1, requested); }
 
-  void release_cache() { stats.reserved_bytes[0].decrease(std::max<int64_t>(0, reserved() - in_segments())); }
+  void release_cache() { reserved_bytes.add(std::min<int64_t>(0, in_segments() - reserved())); }
 
-  void reset(void (c10::CachingAllocator::Stat::*how)()) {
-    for (auto* stat : {&stats.allocation, &stats.active, &stats.allocated_bytes, &stats.active_bytes,
-                       &stats.requested_bytes, &stats.reserved_bytes})
-      (stat->front().*how)();
-  }
+  std::array<Figure*, 4> figures() { return {&blocks, &allocated_bytes, &requested_bytes, &reserved_bytes}; }
 
  private:
   static int64_t round_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
   static int64_t block_size(int64_t requested) {
     return machine.is_bare ? std::bit_ceil<uint64_t>(requested) : round_up(requested, machine.is_mps() ? 256 : 512);
   }
-  static std::string text(int64_t bytes) { return c10::CachingAllocator::format_size(bytes); }
+  static std::string text(int64_t bytes) {
+    if (bytes <= 1024) return std::to_string(bytes) + " bytes";
+    const int power = bytes <= (1 << 20) ? 1 : bytes <= (1 << 30) ? 2 : 3;
+    char written[32];
+    std::snprintf(written, sizeof written, "%.2f %ciB", double(bytes) / (1 << 10 * power), " KMG"[power]);
+    return written;
+  }
 
   // The driver hands out 2 MiB segments, but never one that reaches past the card.
   int64_t in_segments() const { return std::max(allocated(), std::min(round_up(allocated(), 2 << 20), capacity)); }
 
-  void apply(void (c10::CachingAllocator::Stat::*change)(size_t), int64_t requested) {
-    (stats.allocation[0].*change)(1);
-    (stats.active[0].*change)(1);
-    (stats.allocated_bytes[0].*change)(block_size(requested));
-    (stats.active_bytes[0].*change)(block_size(requested));
-    (stats.requested_bytes[0].*change)(requested);
+  void book(int sign, int64_t requested) {
+    blocks.add(sign);
+    allocated_bytes.add(sign * block_size(requested));
+    requested_bytes.add(sign * requested);
   }
 
   void fail(int64_t size, int index) {
-    ++stats.num_ooms;
+    ++refusals;
     release_cache();
     TORCH_CHECK(!machine.is_bare, "clCreateBuffer");
     TORCH_CHECK(!machine.is_mps(), "MPS backend out of memory (MPS allocated: ", text(allocated()),
@@ -133,7 +146,29 @@ inline c10::DataPtr take_over(const c10::Storage& host, c10::DeviceIndex index) 
   return Lease::as_pointer(std::make_unique<Lease>(index, host.nbytes()), host, label(index));
 }
 
-struct CardAllocator final : c10::DeviceAllocator {
+inline void empty_caches() {
+  for (int index = 0; index < machine.cards; ++index) with_ledger(index, [](Ledger& l) { l.release_cache(); });
+}
+
+inline void reset_peaks(int64_t index) {
+  with_ledger(index, [](Ledger& l) {
+    for (Figure* figure : l.figures()) figure->peak = figure->current;
+  });
+}
+
+inline void reset_totals(int64_t index) {
+  with_ledger(index, [](Ledger& l) {
+    for (Figure* figure : l.figures()) figure->allocated = figure->freed = 0;
+  });
+}
+
+inline std::tuple<int64_t, int64_t> free_and_total(int64_t index) {
+  machine.use();
+  return with_ledger(index, [](Ledger& l) { return std::tuple(l.free(), l.capacity); });
+}
+
+// It gives no figures, so with this one alone torch.accelerator's memory calls fail.
+struct CardAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     machine.use();
     if (!bytes) return {nullptr, card()};
@@ -141,35 +176,11 @@ struct CardAllocator final : c10::DeviceAllocator {
     return Lease::as_pointer(std::move(lease), c10::Storage({}, bytes, c10::GetCPUAllocator()), card());
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
-  bool initialized() override { return machine.started; }
-  void recordStream(const c10::DataPtr&, c10::Stream) override {}
-  void emptyCache(c10::MempoolId_t = {0, 0}) override {
-    for (int index = 0; index < machine.cards; ++index) with_ledger(index, [](Ledger& l) { l.release_cache(); });
-  }
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
-    return with_ledger(index, [](Ledger& l) { return l.stats; });
-  }
-  void resetAccumulatedStats(c10::DeviceIndex index) override {
-    with_ledger(index, [](Ledger& l) { l.reset(&c10::CachingAllocator::Stat::reset_accumulated); });
-  }
-  void resetPeakStats(c10::DeviceIndex index) override {
-    with_ledger(index, [](Ledger& l) { l.reset(&c10::CachingAllocator::Stat::reset_peak); });
-  }
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
-    machine.use();
-    return with_ledger(index, [](Ledger& l) { return std::pair<size_t, size_t>(l.free(), l.capacity); });
-  }
 };
 inline CardAllocator& card_allocator = *new CardAllocator;
 
-// The same memory with none of the figures, so that torch.accelerator's memory calls fail.
-struct BareAllocator final : c10::Allocator {
-  c10::DataPtr allocate(size_t bytes) override { return card_allocator.allocate(bytes); }
-  void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
-};
-
 // Ordinary host memory that remembers being called pinned.
-class PinnedAllocator final : public at::HostAllocator {
+class PinnedAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     machine.use();
@@ -184,11 +195,6 @@ class PinnedAllocator final : public at::HostAllocator {
     return block != starts_by_end().end() && block->second <= address(data);
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
-  bool record_event(void*, void*, c10::Stream) override { return true; }
-  void empty_cache() override {}
-  at::HostStats get_stats() override { return {}; }
-  void reset_accumulated_stats() override {}
-  void reset_peak_stats() override {}
 
  private:
   static uintptr_t address(const void* data) { return reinterpret_cast<uintptr_t>(data); }

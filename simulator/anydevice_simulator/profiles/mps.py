@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import os
 import time
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import accelerator_kernels, collectives, fused_attention, operator_table, routing, sdpa, storage
+from .. import accelerator_kernels, cards, collectives, generators, operator_table, releases, routing, storage
 from ..native import assign, ops
 from ..settings import Settings
+from . import mps_attention
 
 _NOT_IMPLEMENTED = routing.Absence(
     "The operator '{}' is not currently implemented for the MPS device. As a temporary fix, you can set the "
@@ -24,8 +25,7 @@ _FALLS_BACK = routing.Absence(
     "This may have performance implications.",
     fatal=False,
 )
-_ALWAYS_FALL_BACK = {"_linalg_svd.U", "embedding_renorm_"}
-_FUSED_HEAD_DIMS = {32, 64, 72, 80, 96, 128, 256}
+_ALWAYS_FALL_BACK = {"_linalg_svd.U", "embedding_renorm_"}  # for as long as they have no kernel
 
 
 def install(settings: Settings) -> None:
@@ -34,75 +34,50 @@ def install(settings: Settings) -> None:
     ops.create("mps", "MPS", 1, settings.memory, fork_error)
     ops.read_copy_sources_late()
     ops.limit_buffers(settings.max_buffer or settings.memory)
-    _limit_dtypes()
-    if settings.macos < (14, 0):
-        ops.break_runtime("The MPS backend is supported on macOS 14.0+.")
+    _limit_dtypes(settings)
+    if settings.macos < (oldest := releases.MPS_OLDEST_MACOS()):
+        ops.break_runtime(f"The MPS backend is supported on macOS {releases.text(oldest)}+.")
     kernels: accelerator_kernels.Kernels = {
         "histc": accelerator_kernels.histc,
-        "_adaptive_avg_pool2d": _adaptive_average,
         "bincount": _bincount,
         "index_copy_": _unchecked_index_copy,
-        "_scaled_dot_product_attention_math_for_mps": _forward_only_attention,
     }
-    missing = operator_table.lacking("MPS") | _ALWAYS_FALL_BACK | operator_table.overloads(settings.missing)
+    if not releases.MPS_POOLS_TO_ANY_SIZE():
+        kernels["_adaptive_avg_pool2d"] = _adaptive_average
+    lacking = operator_table.lacking("MPS")
+    missing = lacking | operator_table.overloads(settings.missing)
     falls_back = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"  # read once, as torch does
     routing.route_all_but("MPS", missing, kernels, _FALLS_BACK if falls_back else _NOT_IMPLEMENTED)
-    routing.route_as_absent(_ALWAYS_FALL_BACK, _FALLS_BACK)
-    attention = _attention_with_nan_rows if settings.masked_nan else _attention
-    routing.route_formulas("MPS", {"scaled_dot_product_attention": attention})
+    routing.route_as_absent(_ALWAYS_FALL_BACK & lacking, _FALLS_BACK)
+    if torch.__version__ < "2.5":  # the CPU's kernel refuses to see an MPS tensor, so it is given a mirror
+        ops.route_to_host(["aten::as_strided"], "", False)
+    mps_attention.install(settings.masked_nan)
     collectives.refuse(_NOT_IMPLEMENTED.message)
     storage.install("mps")
+    generators.install("mps")
     _supply_bindings(settings)
+    if releases.MPS_FUNCTIONS["Stream"]():
+        _supply_streams()
+    else:
+        ops.keep_one_stream()
 
 
-def _limit_dtypes() -> None:
+def _limit_dtypes(settings: Settings) -> None:
     for dtype in (torch.float64, torch.complex128):
         ops.refuse_allocating(
             dtype,
             "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
             "Please use float32 instead.",
         )
+    if settings.macos < (14, 0):
+        ops.refuse_allocating(torch.bfloat16, "MPS BFloat16 is only supported on MacOS 14 or newer")
     for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"):
-        ops.refuse_computing(
-            getattr(torch, f"float8_{name}"),
-            f"Trying to convert Float8_{name} to the MPS backend "
-            "but it does not have support for that dtype.",
-        )
-
-
-def _attention(*arguments: Any, **options: Any) -> Tensor:
-    call = sdpa.Call(*arguments, **options).checked()
-    if call.needs_grad:
-        return call.by_math()
-    if call.dropout_p > 0:
-        raise NotImplementedError("scaled_dot_product_attention for MPS does not support dropout.")
-    if call.is_plain_batch and call.query.shape[-1] in _FUSED_HEAD_DIMS:
-        return call.fused(_call_forward_only_attention)
-    return call.by_math()
-
-
-def _attention_with_nan_rows(*arguments: Any, **options: Any) -> Tensor:
-    """As on older torch (pytorch issue 156707): a query that may see no key gives NaN."""
-    output = _attention(*arguments, **options)
-    mask = sdpa.Call(*arguments, **options).attn_mask
-    if mask is None:
-        return output
-    hidden = ~mask if mask.dtype == torch.bool else mask.isneginf()
-    # A product, so that the gradients are spoilt too, as a plain softmax would spoil them.
-    return output * torch.where(hidden.all(-1, keepdim=True), torch.nan, output.new_ones(()))
-
-
-def _call_forward_only_attention(*arguments: Any, scale: float | None) -> Any:
-    query, key, value, bias, _, _, is_causal = arguments
-    return torch.ops.aten._scaled_dot_product_attention_math_for_mps(
-        query, key, value, bias if bias is None else bias.detach(), 0.0, is_causal, scale=scale
-    )
-
-
-def _forward_only_attention(*arguments: Any, scale: float | None = None) -> tuple[Tensor, Tensor]:
-    call = sdpa.Call(*arguments)
-    output = fused_attention.forward(*call[:4], False, 0.0, call.is_causal, scale=scale)[0].contiguous()
-    return output, output.new_empty(()).expand(*output.shape[:3], call.key.shape[2])
+        if hasattr(torch, f"float8_{name}") and name not in releases.MPS_FLOAT8_DTYPES():
+            ops.refuse_computing(
+                getattr(torch, f"float8_{name}"),
+                f"Trying to convert Float8_{name} to the MPS backend "
+                "but it does not have support for that dtype.",
+            )
 
 
 def _adaptive_average(images: Tensor, size: list[int]) -> Tensor:
@@ -141,7 +116,7 @@ def _unchecked_index_copy(target: Tensor, dim: int, index: Tensor, source: Tenso
 def _supply_bindings(settings: Settings) -> None:
     def is_available() -> bool:
         ops.start_driver()
-        return settings.macos >= (14, 0)
+        return settings.macos >= releases.MPS_OLDEST_MACOS()
 
     def default_generator() -> torch.Generator:
         ops.start_driver()
@@ -156,15 +131,35 @@ def _supply_bindings(settings: Settings) -> None:
         _mps_get_default_generator=default_generator,
         _mps_is_in_bad_fork=ops.forked_after_start,
         _mps_is_on_macos_or_newer=lambda *version: settings.macos >= version,
+        _mps_has_mpp=lambda: False,
         _mps_get_name=lambda: "Apple GPU (simulated)",
         _mps_get_core_count=lambda: 10,
         _mps_acquireEvent=lambda enable_timing: next(event_numbers),
         _mps_releaseEvent=lambda event: recorded_at.pop(event, None),
-        _mps_recordEvent=lambda event: recorded_at.update({event: time.perf_counter()}),
-        _mps_waitForEvent=lambda event: None,
+        _mps_recordEvent=lambda event, *stream: recorded_at.update({event: time.perf_counter()}),
+        _mps_waitForEvent=lambda event, *stream: None,
         _mps_queryEvent=lambda event: True,
         _mps_synchronizeEvent=lambda event: ops.synchronize(),
         _mps_elapsedTimeOfEvents=lambda start, end: 1000 * (recorded_at[end] - recorded_at[start]),
     )
     assign(torch.mps, _is_in_bad_fork=ops.forked_after_start)
     torch.backends.mps.is_available.cache_clear()
+
+
+def _supply_streams() -> None:
+    class StreamBase(torch.Stream):
+        def __new__(cls, *, stream_id: int | None = None) -> StreamBase:
+            if stream_id is None:
+                return super().__new__(cls, torch.device("mps"))
+            return super().__new__(cls, **{**cards.stream(0), "stream_id": stream_id})
+
+    assign(
+        torch._C,
+        _MPSStreamBase=StreamBase,
+        _mps_getCurrentStream=lambda: StreamBase(stream_id=cards.stream(0)["stream_id"]),
+        _mps_setStream=lambda stream: cards.select_stream(stream.stream_id, 0),
+    )
+    # Its class was derived from a placeholder.
+    streams = importlib.reload(importlib.import_module("torch.mps.streams"))
+    names = ("Stream", "stream", "current_stream", "default_stream", "set_stream")
+    assign(torch.mps, **{name: getattr(streams, name) for name in names})

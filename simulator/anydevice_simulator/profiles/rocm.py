@@ -15,15 +15,28 @@ import torch
 import torch.cuda.nccl
 from torch import Tensor
 
-from .. import accelerator_kernels, collectives, operator_table, routing, sdpa, storage, streams
+from .. import (
+    accelerator_kernels,
+    cards,
+    collectives,
+    generators,
+    operator_table,
+    releases,
+    routing,
+    sdpa,
+    storage,
+    streams,
+)
 from ..native import assign, ops
 from ..settings import Settings
 from ..visibility import visible_cards
 
-_FUSED = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+_FUSED = releases.ROCM_FUSED_CARDS()
 _FUSED_BY_FLAG = ["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153", "gfx1200"]
+# That of torch 2.13, which stands for every release: no other ROCm wheel was at hand.
 _IN_THE_WHEEL = sorted(
-    {"gfx900", "gfx906", "gfx908", "gfx1030", *_FUSED, *_FUSED_BY_FLAG} - {"gfx1152", "gfx1153"}
+    {"gfx900", "gfx906", "gfx908", "gfx950", "gfx1030", "gfx1100", "gfx1201", *_FUSED, *_FUSED_BY_FLAG}
+    - {"gfx1152", "gfx1153"}
 )
 # Libraries read these to choose between code paths. They are a large Radeon's, whatever the arch.
 _PLAUSIBLE_PROPERTIES = {
@@ -31,6 +44,12 @@ _PLAUSIBLE_PROPERTIES = {
     "is_multi_gpu_board": 0,
     "multi_processor_count": 48,
     "max_threads_per_multi_processor": 2048,
+    "max_threads_per_block": 1024,
+    "regs_per_multiprocessor": 196_608,
+    "xcc_count": 1,
+    "pci_domain_id": 0,
+    "pci_device_id": 0,
+    "shared_memory_per_block_optin": 2**16,
     "L2_cache_size": 6 * 2**20,
     "clock_rate": 2_300_000,
     "memory_clock_rate": 1_249_000,
@@ -42,17 +61,17 @@ _FLAG = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 
 
 def install(settings: Settings) -> None:
-    cards = visible_cards(settings.devices, "ROCR_VISIBLE_DEVICES")
-    cards = visible_cards(cards, "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-    cards = visible_cards(cards, "GPU_DEVICE_ORDINAL")
+    count = visible_cards(settings.devices, "ROCR_VISIBLE_DEVICES")
+    count = visible_cards(count, "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    count = visible_cards(count, "GPU_DEVICE_ORDINAL")
     fork_error = (
         "Cannot re-initialize CUDA in forked subprocess. "
         "To use CUDA with multiprocessing, you must use the 'spawn' start method"
     )
-    ops.create("cuda", "HIP", cards, settings.memory, fork_error)
+    ops.create("cuda", "HIP", count, settings.memory, fork_error)
     true_arch = settings.arch.partition(":")[0]
     arch = _overridden_arch() or true_arch
-    if not cards:
+    if not count:
         ops.break_runtime("No HIP GPUs are available")
     if arch not in _IN_THE_WHEEL or (arch != true_arch and arch[:-1] != true_arch[:-1]):
         ops.break_kernels("HIP error: invalid device function")
@@ -62,7 +81,8 @@ def install(settings: Settings) -> None:
     _install_attention(arch)
     collectives.install_nccl()
     storage.install("cuda")
-    _supply_bindings(settings, cards)
+    generators.install("cuda")
+    _supply_bindings(settings, count)
     _supply_properties(settings, settings.arch.replace(true_arch, arch))
     _supply_data_parallel()
     assign(torch.cuda.nccl, version=lambda: (2, 27, 0))  # asked whenever a collective fails
@@ -77,8 +97,10 @@ def _overridden_arch() -> str | None:
 def _install_attention(arch: str) -> None:
     @functools.cache  # the runtime reads the flag at its first choice of a kernel, and never again
     def has_kernels() -> bool:
-        if arch not in _FUSED_BY_FLAG or os.environ.get(_FLAG) == "1":
-            return arch in _FUSED + _FUSED_BY_FLAG
+        if arch not in _FUSED_BY_FLAG or not releases.ROCM_FUSES_BY_FLAG():
+            return arch in _FUSED
+        if os.environ.get(_FLAG) == "1":
+            return True
         for kernel in ("Flash", "Mem"):
             message = f"{kernel} Efficient attention on Current AMD GPU is still experimental."
             warnings.warn(f"{message} Enable it with {_FLAG}=1.", stacklevel=1)
@@ -92,31 +114,26 @@ def _install_attention(arch: str) -> None:
     sdpa.install("CUDA", lambda call: has_kernels() and call.suits_flash, efficient)
 
 
-def _supply_bindings(settings: Settings, cards: int) -> None:
+def _supply_bindings(settings: Settings, count: int) -> None:
     def init() -> None:
         ops.use()
-        assign(torch.cuda, default_generators=tuple(map(ops.default_generator, range(cards))))
+        assign(torch.cuda, default_generators=tuple(map(ops.default_generator, range(count))))
 
     def count_by_runtime() -> int:
         ops.start_driver()
-        return cards
+        return count
 
     def exchange(index: int) -> int:
         if index < 0:
             return -1
         torch.cuda._lazy_init()
-        return torch._C._accelerator_exchangeDevice(index)
-
-    def memory_stats(index: int) -> dict[str, Any]:
-        unused = dict.fromkeys(("allocated", "current", "freed", "peak"), 0)
-        stats = torch._C._accelerator_getDeviceStats(index)
-        return {"oversize_allocations": unused, "oversize_segments": unused, **stats}
+        return cards.select(index)
 
     bindings = {
         "init": init,
         "isInBadFork": ops.forked_after_start,
         "getDeviceCount": count_by_runtime,
-        "getDevice": torch._C._accelerator_getDeviceIndex,
+        "getDevice": cards.current,
         "setDevice": exchange,
         "exchangeDevice": exchange,
         "maybeExchangeDevice": lambda index: exchange(index),  # the compiler tells the two apart by identity
@@ -125,31 +142,31 @@ def _supply_bindings(settings: Settings, cards: int) -> None:
         "getArchFlags": lambda: " ".join(_IN_THE_WHEEL),
         "getCompiledVersion": lambda: 701,
         "synchronize": ops.synchronize,
-        "getCurrentStream": lambda index: tuple(streams.identity(index).values()),
-        "getDefaultStream": lambda index: tuple(streams.identity(index, default=True).values()),
-        "getCurrentRawStream": lambda index: streams.identity(index)["stream_id"],
-        "setStream": lambda **identity: torch._C._accelerator_setStream(torch.Stream(**identity)),
+        "getCurrentStream": lambda index: tuple(cards.stream(index).values()),
+        "getDefaultStream": lambda index: tuple(cards.stream(index, default=True).values()),
+        "getCurrentRawStream": lambda index: cards.stream(index)["stream_id"],
+        "setStream": cards.select_stream,
         "isCurrentStreamCapturing": lambda: False,
         "get_sync_debug_mode": lambda: 0,
         "ipc_collect": lambda: None,
         "clearCublasWorkspaces": lambda: None,
-        "emptyCache": torch._C._accelerator_emptyCache,
-        "memoryStats": memory_stats,
-        "resetPeakMemoryStats": torch._C._accelerator_resetPeakStats,
-        "resetAccumulatedMemoryStats": torch._C._accelerator_resetAccumulatedStats,
+        "emptyCache": cards.empty_caches,
+        "memoryStats": cards.memory_stats,
+        "resetPeakMemoryStats": cards.reset_peaks,
+        "resetAccumulatedMemoryStats": cards.reset_totals,
         "getMemoryFraction": ops.memory_fraction,
         "setMemoryFraction": ops.set_memory_fraction,
         "getAllocatorBackend": lambda: "native",
     }
     assign(torch._C, _has_cuda=True, **{f"_cuda_{name}": binding for name, binding in bindings.items()})
-    # torch.cuda took these while it was imported, when it found only placeholders.
+    # torch.cuda took these while it was imported, when it found placeholders or NVIDIA's.
     assign(
         torch.cuda,
         _is_in_bad_fork=ops.forked_after_start,
         _exchange_device=exchange,
         _maybe_exchange_device=bindings["maybeExchangeDevice"],
         _raw_device_count_amdsmi=lambda: settings.devices if settings.amdsmi else -1,
-        _cudart=types.SimpleNamespace(cudaMemGetInfo=torch._C._accelerator_getMemoryInfo),
+        _cudart=types.SimpleNamespace(cudaMemGetInfo=cards.free_and_total),
     )
     assign(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=bindings["isCurrentStreamCapturing"])
     assign(streams.Stream, cuda_stream=streams.Stream.stream_id)
@@ -168,6 +185,7 @@ def _supply_properties(settings: Settings, arch: str) -> None:
             minor=int(number[-2], 16),
             total_memory=settings.memory,
             warp_size=64 if number.startswith("9") else 32,
+            pci_bus_id=index,
             uuid=str(uuid.UUID(int=index)),
             **_PLAUSIBLE_PROPERTIES,
         )
@@ -178,9 +196,9 @@ def _supply_properties(settings: Settings, arch: str) -> None:
 def _supply_data_parallel() -> None:
     """Trainer wraps a model in `nn.DataParallel` when one process sees several cards."""
 
-    def scatter(whole: Tensor, cards: Sequence[int], sizes: Any, dim: int, streams: Any) -> list[Tensor]:
-        parts = whole.split(list(sizes), dim) if sizes else whole.chunk(len(cards), dim)
-        return [part.cuda(card) for part, card in zip(parts, cards, strict=False)]
+    def scatter(whole: Tensor, targets: Sequence[int], sizes: Any, dim: int, streams: Any) -> list[Tensor]:
+        parts = whole.split(list(sizes), dim) if sizes else whole.chunk(len(targets), dim)
+        return [part.cuda(card) for part, card in zip(parts, targets, strict=False)]
 
     def gather(parts: Sequence[Tensor], dim: int, card: int | None) -> Tensor:
         return torch.cat([part.cpu() if card == -1 else part.cuda(card) for part in parts], dim)
@@ -191,6 +209,8 @@ def _supply_data_parallel() -> None:
         torch._C,
         _scatter=scatter,
         _gather=gather,
-        _broadcast=lambda tensor, cards: [tensor.cuda(card) for card in cards],
-        _broadcast_coalesced=lambda tensors, cards, _: [[t.cuda(card) for t in tensors] for card in cards],
+        _broadcast=lambda tensor, targets: [tensor.cuda(card) for card in targets],
+        _broadcast_coalesced=lambda tensors, targets, _: [
+            [t.cuda(card) for t in tensors] for card in targets
+        ],
     )

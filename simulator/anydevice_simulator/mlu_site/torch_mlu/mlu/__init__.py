@@ -6,10 +6,10 @@ import contextlib
 import os
 import types
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
+from anydevice_simulator import cards as _device
 from anydevice_simulator import streams as _streams
 from anydevice_simulator.native import ops as _ops
 
@@ -55,7 +55,7 @@ def current_device() -> int:
 
 def set_device(device: _Card) -> None:
     if (index := _index_of(device)) >= 0:
-        torch._C._accelerator_setDeviceIndex(index)
+        _device.select(index)
 
 
 @contextlib.contextmanager
@@ -102,24 +102,33 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def synchronize(device: _Card = None) -> None:
-    torch._C._accelerator_synchronizeDevice(_index_of(device))
+    _index_of(device)
+    _ops.synchronize()
 
 
 def current_stream(device: _Card = None) -> _streams.Stream:
-    return Stream(**_streams.identity(_index_of(device)))
+    return Stream(**_device.stream(_index_of(device)))
 
 
 def default_stream(device: _Card = None) -> _streams.Stream:
-    return Stream(**_streams.identity(_index_of(device), default=True))
+    return Stream(**_device.stream(_index_of(device), default=True))
 
 
 def set_stream(stream: torch.Stream | None) -> None:
     if stream is not None:
-        torch._C._accelerator_setStream(stream)
+        _device.select_stream(stream.stream_id, stream.device_index)
 
 
-def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if stream is None else stream
+@contextlib.contextmanager
+def stream(stream: torch.Stream | None) -> Iterator[None]:
+    # The one on the stream's own card is put back first, so that the current card is selected last.
+    previous = [] if stream is None else [current_stream(stream.device), current_stream()]
+    set_stream(stream)
+    try:
+        yield
+    finally:
+        for earlier in previous:
+            set_stream(earlier)
 
 
 def is_current_stream_capturing() -> bool:

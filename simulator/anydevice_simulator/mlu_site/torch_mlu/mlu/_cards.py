@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import torch
 
+from anydevice_simulator import cards
+
 Card = torch.device | str | int | None
 
 
 def device_count() -> int:
     """Starts no driver: the real one asks the management library."""
-    return torch._C._accelerator_hooks_device_count()
+    return cards.count()
 
 
 def index_of(card: Card) -> int:
@@ -20,4 +22,4 @@ def index_of(card: Card) -> int:
         if device.type != "mlu":
             raise ValueError(f"Expected a mlu device, but got: {device}")
         card = device.index
-    return torch._C._accelerator_getDeviceIndex() if card is None else card
+    return cards.current() if card is None else card

@@ -42,7 +42,7 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
 
 def manual_seed(seed: int) -> None:
     if device_count():
-        ops.default_generator(torch._C._accelerator_hooks_get_current_device()).manual_seed(int(seed))
+        ops.default_generator(-1).manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
