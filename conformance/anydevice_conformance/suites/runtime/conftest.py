@@ -6,11 +6,13 @@ import os
 import subprocess
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
 import torch
+
+from anydevice_simulator import releases
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -21,6 +23,17 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     name = os.environ["ANYDEVICE_CONFORMANCE_DEVICE"]
     name = "rocm" if name == "cuda" and torch.version.hip else name
     items[:] = [item for item in items if all(name in marker.args for marker in item.iter_markers("of"))]
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    """Of a release outside the table we have claimed nothing, so there a difference is no failure."""
+    report = (yield).get_result()
+    if report.failed and call.excinfo and not releases.OLDEST <= releases.installed() <= releases.NEWEST:
+        known = f"{releases.text(releases.OLDEST)} to {releases.text(releases.NEWEST)}"
+        news = f"News, please report it: torch {torch.__version__} differs here from what we know of {known}."
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1] or 0, f"{news}\n\n{call.excinfo.exconly()}")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 
 _ASK_THEN_FORK = """
     runtime = getattr(torch, DEVICE)
-    assert runtime.is_available()
+    assert (torch.backends.mps if DEVICE == "mps" else runtime).is_available()
     if (child := os.fork()) == 0:
         os._exit(int(runtime._is_in_bad_fork()))
     print("poisoned" if os.waitpid(child, 0)[1] else "clean")

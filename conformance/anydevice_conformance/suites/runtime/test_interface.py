@@ -7,14 +7,16 @@ from typing import Any
 import pytest
 import torch
 
+from anydevice_simulator import releases
+
 _MPS_HAS = """
-    is_available device_count synchronize manual_seed get_rng_state set_rng_state empty_cache Event
-    current_allocated_memory driver_allocated_memory recommended_max_memory set_per_process_memory_fraction
+    device_count synchronize manual_seed get_rng_state set_rng_state empty_cache Event
+    current_allocated_memory driver_allocated_memory set_per_process_memory_fraction
 """
 _MPS_LACKS = """
     current_device set_device device _initialized manual_seed_all get_rng_state_all is_bf16_supported
     get_device_name get_device_properties memory_allocated max_memory_allocated memory_reserved mem_get_info
-    reset_peak_memory_stats Stream amp
+    reset_peak_memory_stats amp
 """
 _LIKE_CUDA = """
     is_available device_count current_device set_device device _initialized synchronize Stream Event
@@ -49,6 +51,12 @@ def test_its_module_lacks_what_cuda_code_expects(names: list[str], runtime: Any)
     assert [name for name in names if hasattr(runtime, name)] == []
 
 
+@pytest.mark.of("mps")
+@pytest.mark.parametrize("name", releases.MPS_FUNCTIONS)
+def test_its_module_gains_a_name_with_its_release(name: str, runtime: Any) -> None:
+    assert hasattr(runtime, name) == releases.MPS_FUNCTIONS[name]()
+
+
 def test_a_tensor_carries_an_index_and_survives_the_round_trip(device: torch.device) -> None:
     values = torch.arange(6.0).view(2, 3)
     moved = values.to(device.type)
@@ -56,6 +64,7 @@ def test_a_tensor_carries_an_index_and_survives_the_round_trip(device: torch.dev
     assert torch.equal((moved * 2).cpu(), values * 2)
 
 
+@pytest.mark.skipif(not releases.HAS_ACCELERATOR_MODULE(), reason="this torch has no torch.accelerator")
 def test_it_is_the_current_accelerator(device: torch.device) -> None:
     assert torch.accelerator.current_accelerator() == torch.device(device.type)
 
@@ -77,6 +86,7 @@ def test_there_is_one_device(runtime: Any) -> None:
 
 
 @pytest.mark.of("mps")
+@pytest.mark.skipif(not releases.MPS_LOADER_REFUSES_PINNING(), reason="this torch pins for CUDA only")
 def test_a_data_loader_does_not_pin_memory() -> None:
     with pytest.warns(UserWarning, match="pin_memory"):
         next(iter(torch.utils.data.DataLoader([1.0], pin_memory=True)))  # type: ignore[arg-type]
@@ -97,4 +107,6 @@ def test_its_capability_passes_for_ampere(runtime: Any) -> None:
 @pytest.mark.of("rocm", "mlu")
 def test_its_distributed_backend(device: torch.device) -> None:
     expected = {"cuda": "nccl", "mlu": "cncl"}[device.type]
-    assert torch.distributed.get_default_backend_for_device(device) == expected
+    assert device.type in torch.distributed.Backend.backend_capability[expected]
+    if releases.HAS_ACCELERATOR_MODULE():
+        assert torch.distributed.get_default_backend_for_device(device) == expected

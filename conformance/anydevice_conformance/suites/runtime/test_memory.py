@@ -8,6 +8,8 @@ from typing import Any
 import pytest
 import torch
 
+from anydevice_simulator import releases
+
 _MIB = 2**20
 
 
@@ -34,8 +36,8 @@ def test_freed_memory_stays_cached_until_the_cache_is_emptied(device: torch.devi
 
 @pytest.mark.of("mps", "rocm", "mlu")
 def test_a_peak_is_kept(device: torch.device, runtime: Any) -> None:
-    if device.type == "mps" and torch.__version__ < "2.13":
-        pytest.skip("MPS keeps a peak from torch 2.13")
+    if device.type == "mps" and not releases.MPS_KEEPS_PEAK():
+        pytest.skip("this torch keeps no peak for MPS")
     figures = torch.accelerator if device.type == "mps" else runtime
     figures.reset_peak_memory_stats()
     torch.empty(8 * _MIB, dtype=torch.uint8, device=device)
@@ -57,6 +59,7 @@ def test_one_huge_buffer_is_a_plain_runtime_error(device: torch.device) -> None:
 
 
 @pytest.mark.of("mps")
+@pytest.mark.skipif(not releases.MPS_FUNCTIONS["recommended_max_memory"](), reason="no limit can be sized")
 def test_running_out_is_a_plain_runtime_error(in_new_process: Callable[..., str]) -> None:
     error = in_new_process("""
         torch.mps.set_per_process_memory_fraction(2**26 / torch.mps.recommended_max_memory())

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_MISSING_ON_MPS: dict[str, Callable[[Tensor], Any]] = {
+from anydevice_simulator import releases
+
+_LATE_ON_MPS: dict[str, Callable[[Tensor], Any]] = {
     "_ctc_loss": lambda x: functional.ctc_loss(x[:, None], x[:1, :2].long(), [4], [2]),  # type: ignore[arg-type]
     "_upsample_bilinear2d_aa_backward": lambda x: (
         functional.interpolate(x.requires_grad_()[None, None], (2, 2), mode="bilinear", antialias=True)
@@ -33,12 +35,14 @@ _PRESENT: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 @pytest.mark.of("mps")
-@pytest.mark.parametrize("name", _MISSING_ON_MPS)
-def test_a_missing_operator_raises(name: str, device: torch.device) -> None:
-    with pytest.raises(
-        NotImplementedError, match=f"aten::{name}.*not currently implemented for the MPS device"
-    ):
-        _MISSING_ON_MPS[name](torch.ones(4, 4, device=device))
+@pytest.mark.parametrize("name", _LATE_ON_MPS)
+def test_an_operator_raises_until_its_release(name: str, device: torch.device) -> None:
+    if releases.MPS_OPERATORS[name]():
+        _LATE_ON_MPS[name](torch.ones(4, 4, device=device))
+        return
+    operator = name.removesuffix("_backward")  # an old release may lack its forward pass too
+    with pytest.raises(NotImplementedError, match=f"aten::{operator}.*not currently implemented for the MPS"):
+        _LATE_ON_MPS[name](torch.ones(4, 4, device=device))
 
 
 @pytest.mark.parametrize("name", _PRESENT)
@@ -48,9 +52,14 @@ def test_an_operator_that_generation_needs_works(name: str, device: torch.device
 
 
 @pytest.mark.of("mps")
-def test_adaptive_pooling_needs_a_size_that_divides(device: torch.device) -> None:
+def test_adaptive_pooling_needs_a_size_that_divides_until_its_release(device: torch.device) -> None:
+    image = torch.arange(49.0).view(1, 1, 7, 7)
+    if releases.MPS_POOLS_TO_ANY_SIZE():
+        pooled = functional.adaptive_avg_pool2d(image.to(device), 3)
+        torch.testing.assert_close(pooled.cpu(), functional.adaptive_avg_pool2d(image, 3))
+        return
     with pytest.raises(RuntimeError, match="divisible"):
-        functional.adaptive_avg_pool2d(torch.ones(1, 1, 7, 7, device=device), 3)
+        functional.adaptive_avg_pool2d(image.to(device), 3)
 
 
 @pytest.mark.of("mps")
@@ -58,7 +67,7 @@ def test_the_fallback_variable_is_read_only_as_torch_loads(in_new_process: Calla
     code = """
         os.environ["PYTORCH_ENABLE_MPS_FALLBACK"] = "1"
         try:
-            print(torch.poisson(torch.ones(1, device=DEVICE)).device.type)
+            print(torch.ones(1, device=DEVICE).mode().values.device.type)
         except NotImplementedError:
             print("missing")
     """

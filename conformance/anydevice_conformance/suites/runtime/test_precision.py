@@ -7,7 +7,19 @@ from typing import Any
 import pytest
 import torch
 
+from anydevice_simulator import releases
+
 _NEEDS_FLOAT64 = 1 + 2**-40
+
+
+def _skip_on_mps_without(operator: str, device: torch.device) -> None:
+    if device.type == "mps" and not releases.MPS_OPERATORS[operator]():
+        pytest.skip(f"this torch has no {operator} for MPS")
+
+
+def _skip_on_mps_without_autocast(dtype: torch.dtype, device: torch.device) -> None:
+    if device.type == "mps" and str(dtype).removeprefix("torch.") not in releases.MPS_AUTOCAST_DTYPES():
+        pytest.skip(f"this torch has no autocast to {dtype} for MPS")
 
 
 @pytest.mark.of("mps")
@@ -36,6 +48,7 @@ def test_autocast_lowers_a_matmul_and_the_switch_of_the_cpu_does_not_stop_it(
         and not torch.get_device_module(device).is_bf16_supported()
     ):
         pytest.skip("this card has no bfloat16")
+    _skip_on_mps_without_autocast(dtype, device)
     square = torch.ones(4, 4, device=device)
     with torch.autocast(device.type, dtype), torch.autocast("cpu", enabled=False):
         assert (square @ square).dtype == dtype
@@ -43,11 +56,13 @@ def test_autocast_lowers_a_matmul_and_the_switch_of_the_cpu_does_not_stop_it(
 
 @pytest.mark.of("mps", "rocm", "mlu")
 def test_autocast_defaults_to_float16(device: torch.device) -> None:
+    _skip_on_mps_without_autocast(torch.float16, device)
     assert torch.get_autocast_dtype(device.type) == torch.float16
 
 
 @pytest.mark.of("mps", "rocm", "mlu", "vulkan")
 def test_the_loss_scaler_skips_a_step_that_overflows(device: torch.device) -> None:
+    _skip_on_mps_without("_amp_update_scale_", device)
     weight = torch.nn.Parameter(torch.ones(2, device=device))
     optimizer, scaler = torch.optim.SGD([weight], lr=1), torch.amp.GradScaler(device.type, init_scale=8)
     scaler.scale((weight * float("inf")).sum()).backward()
@@ -58,6 +73,7 @@ def test_the_loss_scaler_skips_a_step_that_overflows(device: torch.device) -> No
 
 @pytest.mark.of("mps", "rocm", "mlu")
 def test_fused_adamw_steps(device: torch.device) -> None:
+    _skip_on_mps_without("_fused_adamw_", device)
     weight = torch.nn.Parameter(torch.ones(2, device=device))
     weight.sum().backward()
     torch.optim.AdamW([weight], lr=0.5, weight_decay=0, fused=True).step()
@@ -70,6 +86,7 @@ def test_every_card_claims_bfloat16(runtime: Any) -> None:
 
 
 @pytest.mark.of("rocm")
+@pytest.mark.skipif(not releases.ROCM_ANSWERS_ON_TF32(), reason="this torch has no is_tf32_supported")
 def test_only_gfx94_and_gfx95_have_tf32(runtime: Any) -> None:
     assert runtime.is_tf32_supported() == runtime.get_device_properties(0).gcnArchName.startswith(
         ("gfx94", "gfx95")
