@@ -72,7 +72,7 @@ def test_out_of_memory_is_caught_by_its_class_and_nothing_else_is(home):
 
 def test_streams_and_events():
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    side = torch.cuda.Stream(device="cuda:0")
+    side = torch.cuda.Stream(device="cuda:0", priority=-1)
     start.record()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side), torch.cuda.nvtx.range("upload"):

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from .base import Backend, Memory
 
+# Of the kernel that torch had before it could be asked which calls it fuses.
+_HAS_INFERENCE_KERNEL = torch.__version__ >= "2.13"
 _FUSED_HEAD_SIZES = (32, 64, 72, 80, 96, 128, 256)
+_BACKWARD_BYTES_A_SCORE = 3 * 4  # the weights and two gradients, in float32
 _FIRST_TORCH_WITH = {torch.float16: "2.8", torch.bfloat16: "2.6"}  # float16 waited for its loss scaler
 
 
@@ -23,8 +26,10 @@ class Mps(Backend):
     replays_rng_in_checkpoints = False  # pytorch/pytorch#127676
     is_taken_for_cpu_in_autocast = True
     raises_on_missing_operators = True
-    pools_to_any_size = False
-    drops_attention_without_grad = False
+    # Read in each release's binary: to try them would start the driver.
+    pools_to_any_size = torch.__version__ >= "2.16"
+    drops_attention_without_grad = torch.__version__ < "2.5" or torch.__version__ >= "2.16"
+    forgets_graphs_with_cache = torch.__version__ >= "2.13"
 
     def is_present(self) -> bool:
         return torch.backends.mps.is_built()
@@ -91,8 +96,16 @@ class Mps(Backend):
         enable_gqa: bool,
     ) -> bool:
         needs_grad = torch.is_grad_enabled() and any(part.requires_grad for part in (query, key, value))
+        if torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_sdp_choice", "MPS"):
+            is_fused = super().fuses_attention(query, key, value, mask, dropout_p, is_causal, enable_gqa)
+            return is_fused and (not needs_grad or self._backward_fits(query, key))
         has_kernel = query.shape[-1] in _FUSED_HEAD_SIZES and value.shape[-1] == query.shape[-1]
-        return has_kernel and not needs_grad and dropout_p == 0
+        return _HAS_INFERENCE_KERNEL and has_kernel and not needs_grad and dropout_p == 0
+
+    def _backward_fits(self, query: Tensor, key: Tensor) -> bool:
+        """Only the forward pass is a kernel. Backward builds the scores, though for one layer at a time."""
+        scores = query.shape[:-1].numel() * key.shape[-2]
+        return scores * _BACKWARD_BYTES_A_SCORE <= torch.mps.recommended_max_memory()
 
 
 def _keeps_peak() -> bool:

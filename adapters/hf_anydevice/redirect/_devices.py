@@ -60,6 +60,11 @@ class Devices:
             return 0
         return 1 if self._sole_card else self.backend.card_count()
 
+    @property
+    def have_streams(self) -> bool:
+        """Such as CUDA's. Those that MPS has from torch 2.15 take no card and no priority."""
+        return hasattr(self.backend.module, "Stream") and hasattr(self.backend.module, "set_device")
+
     @functools.cached_property
     def _sole_card(self) -> int | None:
         """What cuda:0 means where a plug-in's card 0 is not the one to use: OpenCL may list the CPU first."""

@@ -29,7 +29,7 @@ def install(devices: Devices, patch: Patcher) -> None:
         device_ids=lambda cards: cards and [devices.like(card) for card in cards],
         output_device=devices.like,
     )
-    if not hasattr(devices.backend.module, "Stream"):
+    if not devices.have_streams:
 
         @patch.around(DistributedDataParallel, "__init__")
         def without_side_stream(original: Original, self: Any, /, *arguments: Any, **options: Any) -> None:

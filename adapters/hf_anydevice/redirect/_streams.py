@@ -1,4 +1,4 @@
-"""Streams and events: the runtime's own, or stand-ins where it has a single queue."""
+"""Streams and events: the runtime's own, or stand-ins over a single queue where it has none like CUDA's."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ._devices import Devices, accepting_cuda
 def stand_ins(devices: Devices) -> dict[str, Any]:
     module = devices.backend.module
     common = {"is_current_stream_capturing": lambda: False}
-    if not hasattr(module, "Stream"):
+    if not devices.have_streams:
         return {**common, **_for_one_queue(devices)}
     return {
         **common,

@@ -36,7 +36,7 @@ def install(devices: Devices, patch: Patcher) -> None:
     rewrite_arguments(patch, default_device.DeviceContext, "__init__", device=devices.like)
     if not devices.backend.pins_memory:
         _do_without_pinning(patch)
-    if not hasattr(devices.backend.module, "Stream"):
+    if not devices.have_streams:
         replace(Tensor, "record_stream", lambda self, stream: None, patch)
 
 
