@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from . import build
 
 build.load("device", "-O2")
 ops = torch.ops.anydevice_simulator
+atexit.register(ops.wait_for_autograd_threads)
 
 _library = torch.library.Library("aten", "IMPL")
 

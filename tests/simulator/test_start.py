@@ -62,3 +62,28 @@ def test_a_release_that_it_is_not_written_for_is_refused(version, monkeypatch):
     monkeypatch.setattr(torch, "__version__", version)
     with pytest.raises(anydevice_simulator.SimulatorError, match=r"torch 2\.4, and on 2\.13 or later"):
         anydevice_simulator.install("mps")
+
+
+def test_a_script_may_end_while_the_autograd_thread_still_frees_its_last_pass():
+    code = """
+        import os, threading, time, torch
+
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # so that the caller often goes first
+        is_left_behind = threading.Event()
+
+        class SlowToFree:
+            def __del__(self):
+                if threading.current_thread() is not threading.main_thread():
+                    is_left_behind.set()
+                    time.sleep(1)
+                    print("freed")
+
+        def keep_with_the_pass(gradient):
+            torch.autograd.Variable._execution_engine.queue_callback(lambda kept=SlowToFree(): None)
+
+        ones = torch.ones(1, device="cuda", requires_grad=True)
+        ones.register_hook(keep_with_the_pass)
+        while not is_left_behind.wait(0.02):
+            ones.sum().backward()
+    """
+    assert "freed" in run_code(code, simulate="rocm", **STOCK).stdout

@@ -41,6 +41,20 @@ std::vector<int64_t> memory_figures(int64_t index) {
   return numbers;
 }
 
+// A card's autograd thread frees a finished backward pass after the caller has gone on, and may need the GIL
+// for that. If Python is exiting by then, the thread is unwound and the process aborts. Each thread works in
+// order, so one more pass, which holds nothing of Python's, waits for all that.
+void wait_for_autograd_threads() {
+  if (!machine.launches || machine.forked_after_start) return;
+  try {
+    for (int index = 0; index < machine.cards; ++index) {
+      const Tensor nothing = empty({0}, at::kFloat, {}, card(index), {}, {});
+      nothing.detach().requires_grad_().backward(nothing);
+    }
+  } catch (const c10::Error&) {  // a device or a process that cannot run this pass has run no other
+  }
+}
+
 void watch_forks() {
   // The lock is held across the fork, or the child could inherit it from a thread that is gone.
   pthread_atfork([] { memory_mutex.lock(); }, [] { memory_mutex.unlock(); }, [] {
@@ -98,6 +112,7 @@ TORCH_LIBRARY(anydevice_simulator, m) {
   m.def("use", [] { machine.use(); });
   m.def("forked_after_start", [] { return machine.forked_after_start.load(); });
   m.def("synchronize", synchronize);
+  m.def("wait_for_autograd_threads", wait_for_autograd_threads);
   m.def("launches", [] { return machine.launches.load(); });
   m.def("syncs", [] { return machine.syncs.load(); });
 
