@@ -43,6 +43,7 @@ def test_generators():
     assert type(copy.deepcopy(torch.Generator())) is torch._C.Generator
 
 
+@pytest.mark.skipif(torch.backends.mps.is_built() and torch.__version__ < "2.13", reason="MPS keeps no peak")
 def test_memory_figures():
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

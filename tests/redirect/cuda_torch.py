@@ -17,6 +17,8 @@ import hf_anydevice
 
 TRUE = os.environ["HF_ANYDEVICE_SIMULATE"].partition(",")[0]
 CARDS = 2 if TRUE == "mlu" else 1
+IS_EARLY_MPS = TRUE == "mps" and torch.__version__ < "2.5"
+needs_autocast = pytest.mark.skipif(IS_EARLY_MPS, reason="this torch has no autocast for MPS")
 
 
 def as_library(expression, **names):
@@ -131,12 +133,20 @@ def test_choosing_a_card():
         assert torch.ones(1).cuda().device.index == torch.cuda.current_device() == CARDS - 1
     assert torch.cuda.current_device() == 0
     properties = torch.cuda.get_device_properties("cuda")
-    assert (properties.total_memory, properties.major) == (256 * 2**20, 8)
+    assert (properties.total_memory, properties.major) == ((0, 7) if IS_EARLY_MPS else (256 * 2**20, 8))
     assert torch.cuda.get_device_name(0) == properties.name != ""
-    assert torch.cuda.is_bf16_supported(including_emulation=False)
+    assert torch.cuda.is_bf16_supported(including_emulation=False) != IS_EARLY_MPS
+
+
+@pytest.mark.skipif(not IS_EARLY_MPS, reason="this torch has autocast for the device")
+def test_without_autocast_the_script_runs_in_float32():
+    x = torch.ones(2, 2).cuda()
+    with pytest.warns(UserWarning, match="Disabling"), torch.autocast("cuda"):
+        assert (x @ x).dtype == torch.float32
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
+@needs_autocast
 def test_autocast_and_scalers_in_each_spelling():
     layer, x = nn.Linear(2, 2).cuda(), torch.ones(1, 2).cuda()
     for context, dtype in (
@@ -148,7 +158,7 @@ def test_autocast_and_scalers_in_each_spelling():
                 layer(x).dtype == torch.get_autocast_dtype("cuda") == torch.get_autocast_gpu_dtype() == dtype
             )
             assert torch.is_autocast_enabled()
-            assert not as_library("torch.is_autocast_enabled()")
+            assert not as_library("torch.is_autocast_enabled('cuda')")
             with torch.autocast("cuda", enabled=False):
                 assert layer(x).dtype == torch.float32
     for scaler in (torch.cuda.amp.GradScaler(), torch.amp.GradScaler(), torch.GradScaler(device="cuda")):
@@ -267,11 +277,13 @@ def test_wrappers_pickle_and_script_like_the_originals():
     def padded(x):
         return torch.cat([x, torch.zeros(1, device=x.device)]).to(torch.int32)
 
-    assert torch.jit.script(padded)(torch.ones(1).cuda()).tolist() == [1, 0]
+    if hasattr(torch.jit, "script"):
+        assert torch.jit.script(padded)(torch.ones(1).cuda()).tolist() == [1, 0]
     for function in (torch.zeros, torch.fft.fftfreq, torch.Tensor.to):
         assert pickle.loads(pickle.dumps(function)) is function
 
 
+@needs_autocast
 def test_compiling_in_one_graph():
     layer = nn.Linear(3, 3).cuda()
     device = torch.device("cuda:0")

@@ -53,7 +53,7 @@ def test_without_a_device_nothing_is_replaced_and_the_error_is_explained():
         status=1,
         HF_ANYDEVICE_REDIRECT="1",
     )
-    assert "not compiled with CUDA" in finished.stderr
+    assert "not compiled with CUDA" in finished.stderr or "NVIDIA driver" in finished.stderr
     assert "torch finds no device" in finished.stderr.splitlines()[-1]
 
 

@@ -38,7 +38,8 @@ def install(devices: Devices, patch: Patcher) -> None:
         return {**{tag.replace("cuda", devices.type): map_location[tag] for tag in cuda_tags}, **map_location}
 
     rewrite_arguments(patch, torch, "load", map_location=with_true_tags)
-    rewrite_arguments(patch, torch.jit, "load", map_location=devices.like)
+    if hasattr(torch.jit, "load"):  # until torch 2.15
+        rewrite_arguments(patch, torch.jit, "load", map_location=devices.like)
 
     # `map_location=lambda storage, tag: storage.cuda(0)`
     for storages in (torch.UntypedStorage, torch.TypedStorage):

@@ -52,7 +52,8 @@ def _replace_nccl(devices: Devices, patch: Patcher) -> None:
 
     def translate_card(card: Any) -> Any:
         true = devices[card]
-        return true if own else None  # a group that works on the host is bound to no card
+        # A group that works on the host is bound to no card, and before 2.7 torch binds only to CUDA's.
+        return true if own and torch.__version__ >= "2.7" else None
 
     rewrite_arguments(patch, dist, "init_process_group", backend=translate)
     rewrite_arguments(patch, dist, "new_group", backend=translate)

@@ -134,7 +134,8 @@ def _explain_last_error(backend: Backend | None) -> None:
     if error is None or isinstance(error, NeedsNvidia):
         return
     if backend is None:
-        if "cuda" in str(error).lower() and not importlib.import_module("torch").cuda.is_available():
+        is_about_cuda = "cuda" in str(error).lower() or _SIGNS_OF_CUDA.search(str(error))
+        if is_about_cuda and not importlib.import_module("torch").cuda.is_available():
             warn(
                 "torch finds no device here to run CUDA code on. `hf-anydevice doctor` says what is missing."
             )

@@ -15,6 +15,14 @@ from ._tensors import replace
 
 
 def install(devices: Devices, patch: Patcher) -> None:
+    _forward_tf32(devices, patch)
+    _keep_math_attention(patch)
+    # Without it, as on MPS in torch 2.4, torch warns that CUDA's is off, and the script runs in float32.
+    if torch.amp.autocast_mode.is_autocast_available(devices.type):
+        _redirect_autocast(devices, patch)
+
+
+def _redirect_autocast(devices: Devices, patch: Patcher) -> None:
     # The old spellings in torch.cuda.amp all end in these.
     rewrite_arguments(patch, torch.autocast, "__init__", device_type=devices.kind)
     for name in ("custom_fwd", "custom_bwd"):
@@ -26,8 +34,6 @@ def install(devices: Devices, patch: Patcher) -> None:
         original(self, devices.kind(device) if devices.count else device, *more, **options)
 
     _answer_autocast_questions(devices, patch)
-    _forward_tf32(devices, patch)
-    _keep_math_attention(patch)
 
 
 def _answer_autocast_questions(devices: Devices, patch: Patcher) -> None:
