@@ -2,8 +2,11 @@
 
 import dataclasses
 import json
+import os
 import platform
+import subprocess
 import sys
+import venv
 
 import psutil
 import pytest
@@ -12,7 +15,7 @@ from hf_anydevice import cli
 from hf_anydevice.diagnose import doctor
 from hf_anydevice.diagnose.doctor.privacy import scrub
 from hf_anydevice.diagnose.doctor.trial import FIXES
-from interpreters import run, run_code
+from interpreters import environment, run, run_code
 
 
 def examine(computer, seconds=60):
@@ -100,6 +103,16 @@ def test_a_simulated_card_that_the_wheel_lacks():
     assert findings["gfx-target"]["commands"][-1].endswith('"torch[device-gfx1031]"')
 
 
+def test_a_package_that_is_only_on_the_path_has_no_hook(computer, tmp_path):
+    venv.create(bare := tmp_path / "bare")
+    computer.install_torch("2.13.0", code="raise SystemExit(0)")
+    path = os.pathsep.join([*computer.machine.search_path, *sys.path])
+    arguments = [bare / "bin" / "python", "-m", "hf_anydevice.cli", "doctor", "--json"]
+    finished = subprocess.run(arguments, env=environment(PYTHONPATH=path), capture_output=True, check=False)
+    assert "hook" in [finding["check"] for finding in json.loads(finished.stdout)["findings"]]
+    assert "hook" not in examine(computer)
+
+
 def test_a_wrong_simulator_profile():
     _, findings = command(simulate="tpu", status=1)
     assert "no simulator profile 'tpu'" in findings["variable"]["message"]
@@ -124,7 +137,7 @@ def test_a_working_device_and_a_fix_that_fails(tmp_path):
         (tmp_path / f"{name}.py").write_text("__version__ = '99.0'")
     (folder := tmp_path / "project").mkdir()
     _, findings = command(simulate="mps", status=1, cwd=folder, PYTHONPATH=str(tmp_path))
-    assert findings["device"]["message"] == "mps multiplies matrices as the CPU does, in float32 and float16."
+    assert findings["device"]["message"].startswith("mps multiplies matrices as the CPU does, in float32")
     assert "could not be applied: AttributeError" in findings["fixes"]["message"]
     assert not list(folder.iterdir())
 

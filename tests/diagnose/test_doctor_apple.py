@@ -32,6 +32,8 @@ def test_an_intel_mac_has_nothing_to_mend(computer):
 @pytest.mark.parametrize(
     ("macos", "torch", "level", "command"),
     [
+        ("14.7.1", "2.15.0", "problem", 'python -m pip install "torch==2.14.*"'),
+        ("14.7.1", "2.16.0", "problem", 'python -m pip install "torch==2.14.*"'),
         ("13.7.4", "2.11.0", "problem", 'python -m pip install "torch==2.8.*"'),
         ("13.7.4", "2.9.0", "problem", 'python -m pip install "torch==2.8.*"'),
         ("13.7.4", "2.8.0", "warning", None),
@@ -45,10 +47,10 @@ def test_an_old_macos(computer, macos, torch, level, command):
     assert (finding.level, finding.commands) == (level, (command,) if command else ())
 
 
-@pytest.mark.parametrize("macos", ["14.0", "26.1"])
-def test_a_recent_macos(computer, macos):
+@pytest.mark.parametrize(("macos", "torch"), [("14.0", "2.14.1"), ("15.0", "2.16.0"), ("26.1", "2.13.0")])
+def test_a_recent_macos(computer, macos, torch):
     computer.become_mac(macos)
-    computer.install_torch("2.13.0")
+    computer.install_torch(torch)
     assert computer.complaints(**WORKING) == []
 
 

@@ -38,6 +38,7 @@ class Trial:
     failures: dict[str, str] = field(default_factory=dict)
     last_step: str = ""
     timed_out: bool = False
+    hook_ran: bool = True
     backend: str = ""
     # Why HF_ANYDEVICE_DEVICE was not honoured.
     refusal: str = ""

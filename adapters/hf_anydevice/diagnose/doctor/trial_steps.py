@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import json
 import os
+import sys
 from typing import Any
 
 import hf_anydevice
@@ -20,6 +21,7 @@ _LONGEST_MESSAGE = 400
 
 
 def main() -> None:
+    _report(hook_ran="hf_anydevice._boot" in sys.modules)  # nothing else has imported it yet
     failures: dict[str, str] = {}
     steps = {IMPORT: _import_torch, DEVICE: _open_device, COMPUTE: _compute, FIXES: _apply_fixes}
     for name, step in steps.items():

@@ -14,15 +14,18 @@ _HIGH, _LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RAT
 _DEFAULT_RATIOS = {_HIGH: 1.7, _LOW: 1.4}
 _LARGEST_RATIO = 2.0
 _FALLBACK = "PYTORCH_ENABLE_MPS_FALLBACK"
-_TORCH_FOR_MACOS_13 = f'{PIP} install "torch==2.8.*"'
+# By macOS, the last torch that reaches the GPU. pip installs later ones all the same.
+_LAST_TORCH = {13: (2, 8), 14: (2, 14)}
 
 
 def torch_for(machine: Machine) -> str | None:
-    return (
-        _TORCH_FOR_MACOS_13
-        if release_of(machine.macos)[:1] == (13,) and machine.processor == "arm64"
-        else None
-    )
+    last = _last_torch(machine)
+    return '{} install "torch=={}.{}.*"'.format(PIP, *last) if last else None
+
+
+def _last_torch(machine: Machine) -> tuple[int, int] | None:
+    macos = release_of(machine.macos)
+    return _LAST_TORCH.get(macos[0]) if macos and machine.processor == "arm64" else None
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -58,22 +61,24 @@ def _platform(evidence: Evidence) -> Iterator[Finding]:
             torch_for(machine) or f"{PIP} install torch",
         )
 
-    if not macos or macos >= (14, 0):
+    if not macos:
         return
+    last, going_back = _last_torch(machine), torch_for(machine)
     if macos < (13, 0) and not trial.reached_device:
         yield problem(
             "macos",
-            f"torch no longer reaches the GPU on macOS {machine.macos}. Upgrade to macOS 14 or later.",
+            f"torch no longer reaches the GPU on macOS {machine.macos}. Upgrade to macOS 15 or later.",
             "softwareupdate --list-full-installers",
         )
-    elif torch is not None and torch.release >= (2, 9):
+    elif torch is not None and last and going_back and torch.release > last:
+        needed = 1 + max(older for older, release in _LAST_TORCH.items() if torch.release > release)
         yield problem(
             "macos",
-            f"From 2.9 torch needs macOS 14 to reach the GPU, and this is torch {torch.version} on macOS "
-            f"{machine.macos}. Upgrade macOS, or go back to torch 2.8.",
-            _TORCH_FOR_MACOS_13,
+            f"torch {torch.version} needs macOS {needed} to reach the GPU, and this is macOS "
+            f"{machine.macos}. Upgrade macOS, or go back to torch {last[0]}.{last[1]}.",
+            going_back,
         )
-    else:
+    elif macos < (14, 0):
         yield warning("macos", f"On macOS {machine.macos} the GPU has no bfloat16. It came with macOS 14.")
 
 

@@ -20,6 +20,8 @@ _REFUSED = "status 2: hf-anydevice: "
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     trial = evidence.trial
+    if not trial.hook_ran:
+        yield _no_hook(evidence)
     if evidence.torch is None:
         yield problem("torch", "torch is not installed.", _install_torch(evidence))
     elif IMPORT in trial.failures:
@@ -31,6 +33,20 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         yield warning(
             "libraries", f"Not installed: {', '.join(missing)}.", f"{PIP} install {' '.join(missing)}"
         )
+
+
+def _no_hook(evidence: Evidence) -> Finding:
+    message = (
+        "The start-up hook did not run, so a script gets no fix unless it calls `hf_anydevice.activate()`. "
+        "Python reads hf_anydevice.pth only in site-packages, not on PYTHONPATH or after `pip install "
+        "--target`. Install the package into this environment, from its clone."
+    )
+    commands = [f"{PIP} install --force-reinstall --no-deps ."]
+    if evidence.machine.system == "Darwin":
+        message += " Python also skips a .pth file that macOS has marked as hidden."
+        folder = "$(python -c 'import site; print(site.getsitepackages()[0])')"
+        commands.append(f'chflags nohidden "{folder}"/*.pth')
+    return problem("hook", message, *commands)
 
 
 def _install_torch(evidence: Evidence) -> str:
