@@ -2,6 +2,9 @@ PYTHON ?= python3
 DEMO := .venvs/demo
 TEST := .venvs/test/bin
 SIMULATED := --simulate mps --simulate rocm --simulate mlu
+# The tests that need no simulator, which is for Linux.
+PORTABLE := $(addprefix tests/attention/test_,bad_input.py contract.py dropout.py properties.py) \
+	tests/core/test_registry.py $(wildcard tests/diagnose/test_doctor_*.py) tests/patches/test_series.py
 
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -10,11 +13,17 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(DEMO)/ready
 	@device=$$($(DEMO)/bin/python -c "import hf_anydevice; print(hf_anydevice.device())") && \
-	if [ "$$device" = cpu ]; then set -- $(SIMULATED); fi && \
+	if [ "$$device" = cpu ] && [ "$$(uname)" = Linux ]; then set -- $(SIMULATED); fi && \
 	$(DEMO)/bin/hf-anydevice conformance run --suite smoke "$$@"
 
 test: lint
+ifeq ($(shell uname),Darwin)
+	$(TEST)/python -m pytest $(PORTABLE)
+	$(TEST)/hf-anydevice doctor
+	$(TEST)/hf-anydevice conformance run --suite runtime --suite fixes
+else
 	$(TEST)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+endif
 
 lint: .venvs/test/ready
 	$(TEST)/ruff check

@@ -1,5 +1,5 @@
-# Untried: this workflow has never run on GitHub. The Linux job's one step is run on other machines; nothing in
-# the macOS job has run anywhere, and a hosted runner may have no usable GPU.
+# Untried: this workflow has never run on GitHub. The Linux commands are run on other machines; nothing in the
+# macOS job has run on a Mac, and a hosted runner may have no usable GPU.
 name: CI
 on:
   push:
@@ -17,17 +17,14 @@ jobs:
       - uses: actions/checkout@v4
       - run: .ci/run
 
+  releases:
+    strategy:
+      fail-fast: false
+      matrix:
+        environment: [line-m, line-o, torch24, torch214, torchnewest]
+    uses: ./.github/workflows/tox.yml
+    with:
+      environment: ${{ matrix.environment }}
+
   macos:
-    runs-on: macos-latest
-    continue-on-error: true
-    steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
-      - run: make demo
-      - uses: actions/upload-artifact@v4
-        if: always()
-        with:
-          name: conformance-results
-          path: conformance-results
+    uses: ./.github/workflows/macos.yml
