@@ -23,5 +23,8 @@ jobs:
       - name: Take the small CPU build of torch, except where PyPI's default build is under test
         if: inputs.environment != 'torchnewest'
         run: echo PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu >> "$GITHUB_ENV"
+      - name: Install a software Vulkan driver for the long tests
+        if: inputs.environment == 'slow'
+        run: sudo apt-get update && sudo apt-get install --yes libvulkan1 mesa-vulkan-drivers
       - run: python -m pip install tox
       - run: tox -e "$ENVIRONMENT"

@@ -113,6 +113,17 @@ def test_a_package_that_is_only_on_the_path_has_no_hook(computer, tmp_path):
     assert "hook" not in examine(computer)
 
 
+@pytest.mark.parametrize(
+    ("version", "is_tested"), [("2.3.1", False), ("2.4.0", True), ("3.0.0a0", False)]
+)
+def test_a_release_outside_those_under_test(computer, version, is_tested):
+    computer.install("torch", version)
+    computer.install_torch(version, code="raise SystemExit(0)")
+    finding = examine(computer).get("releases")
+    assert (finding is None) == is_tested
+    assert is_tested or finding.message.startswith(f"torch {version} is outside the releases under test")
+
+
 def test_a_wrong_simulator_profile():
     _, findings = command(simulate="tpu", status=1)
     assert "no simulator profile 'tpu'" in findings["variable"]["message"]

@@ -39,6 +39,8 @@ class Trial:
     last_step: str = ""
     timed_out: bool = False
     hook_ran: bool = True
+    # The version of each library that is outside the releases under test.
+    untested: dict[str, str] = field(default_factory=dict)
     backend: str = ""
     # Why HF_ANYDEVICE_DEVICE was not honoured.
     refusal: str = ""

@@ -13,7 +13,7 @@ from typing import Any
 
 import hf_anydevice
 
-from ... import _variables
+from ... import _releases, _variables
 from ..._messages import UsageError
 from .trial import COMPUTE, DEVICE, FIXES, IMPORT, MARK
 
@@ -22,6 +22,7 @@ _LONGEST_MESSAGE = 400
 
 def main() -> None:
     _report(hook_ran="hf_anydevice._boot" in sys.modules)  # nothing else has imported it yet
+    _report(untested=_releases.untested())
     failures: dict[str, str] = {}
     steps = {IMPORT: _import_torch, DEVICE: _open_device, COMPUTE: _compute, FIXES: _apply_fixes}
     for name, step in steps.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
+from ...._releases import UNDER_TEST
 from ..._simulation import is_simulated
 from ..evidence import Evidence
 from ..finding import Finding, ok, problem, warning
@@ -29,10 +30,21 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     else:
         yield _device(trial)
         yield from _fixes(trial)
+    yield from (_untested(package, version) for package, version in trial.untested.items())
     if missing := [name for name in ("transformers", "accelerate") if not version_of(evidence.machine, name)]:
         yield warning(
             "libraries", f"Not installed: {', '.join(missing)}.", f"{PIP} install {' '.join(missing)}"
         )
+
+
+def _untested(package: str, version: str) -> Finding:
+    oldest, newest = ("{}.{}".format(*release) for release in UNDER_TEST[package])
+    return warning(
+        "releases",
+        f"{package} {version} is outside the releases under test, {oldest} to {newest}. The fixes still "
+        "apply. This shows whether they hold:",
+        "hf-anydevice conformance run --suite fixes",
+    )
 
 
 def _no_hook(evidence: Evidence) -> Finding:
