@@ -29,7 +29,7 @@ def install(devices: Devices, patch: Patcher) -> None:
         device_ids=lambda cards: cards and [devices.like(card) for card in cards],
         output_device=devices.like,
     )
-    if not hasattr(devices.backend.module, "Stream"):
+    if not devices.have_streams:
 
         @patch.around(DistributedDataParallel, "__init__")
         def without_side_stream(original: Original, self: Any, /, *arguments: Any, **options: Any) -> None:
@@ -52,7 +52,8 @@ def _replace_nccl(devices: Devices, patch: Patcher) -> None:
 
     def translate_card(card: Any) -> Any:
         true = devices[card]
-        return true if own else None  # a group that works on the host is bound to no card
+        # A group that works on the host is bound to no card, and before 2.7 torch binds only to CUDA's.
+        return true if own and torch.__version__ >= "2.7" else None
 
     rewrite_arguments(patch, dist, "init_process_group", backend=translate)
     rewrite_arguments(patch, dist, "new_group", backend=translate)

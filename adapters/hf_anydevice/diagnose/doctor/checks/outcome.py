@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
+from ...._releases import UNDER_TEST
 from ..._simulation import is_simulated
 from ..evidence import Evidence
 from ..finding import Finding, ok, problem, warning
@@ -20,6 +21,8 @@ _REFUSED = "status 2: hf-anydevice: "
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     trial = evidence.trial
+    if not trial.hook_ran:
+        yield _no_hook(evidence)
     if evidence.torch is None:
         yield problem("torch", "torch is not installed.", _install_torch(evidence))
     elif IMPORT in trial.failures:
@@ -27,10 +30,35 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     else:
         yield _device(trial)
         yield from _fixes(trial)
+    yield from (_untested(package, version) for package, version in trial.untested.items())
     if missing := [name for name in ("transformers", "accelerate") if not version_of(evidence.machine, name)]:
         yield warning(
             "libraries", f"Not installed: {', '.join(missing)}.", f"{PIP} install {' '.join(missing)}"
         )
+
+
+def _untested(package: str, version: str) -> Finding:
+    oldest, newest = ("{}.{}".format(*release) for release in UNDER_TEST[package])
+    return warning(
+        "releases",
+        f"{package} {version} is outside the releases under test, {oldest} to {newest}. The fixes still "
+        "apply. This shows whether they hold:",
+        "hf-anydevice conformance run --suite fixes",
+    )
+
+
+def _no_hook(evidence: Evidence) -> Finding:
+    message = (
+        "The start-up hook did not run, so a script gets no fix unless it calls `hf_anydevice.activate()`. "
+        "Python reads hf_anydevice.pth only in site-packages, not on PYTHONPATH or after `pip install "
+        "--target`. Install the package into this environment, from its clone."
+    )
+    commands = [f"{PIP} install --force-reinstall --no-deps ."]
+    if evidence.machine.system == "Darwin":
+        message += " Python also skips a .pth file that macOS has marked as hidden."
+        folder = "$(python -c 'import site; print(site.getsitepackages()[0])')"
+        commands.append(f'chflags nohidden "{folder}"/*.pth')
+    return problem("hook", message, *commands)
 
 
 def _install_torch(evidence: Evidence) -> str:
