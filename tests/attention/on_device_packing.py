@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import transformers
-from accelerate.hooks import attach_align_device_hook
+from accelerate.hooks import ModelHook, add_hook_to_module
 from small_models import build
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -229,8 +229,8 @@ def test_models_keep_their_signature_and_pickle_without_the_package(device):
 @pytest.mark.parametrize("is_hooked", [False, True])
 def test_deactivating_brings_the_leak_back_and_activating_mends_it(device, is_hooked):
     model, ids = build("causal", "opt").to(device), tokens(1, 7)
-    if is_hooked:  # the hook holds `forward` as it is now
-        attach_align_device_hook(model, device, offload=False)
+    for part in model.modules() if is_hooked else ():
+        add_hook_to_module(part, ModelHook())  # it holds `forward` as it is now
     expected = alone(model, ids, (3, 4))
     hf_anydevice.deactivate()
     try:

@@ -49,12 +49,12 @@ def test_an_idle_plugin_takes_nothing_from_an_nvidia_card(vulkan, tmp_path):
         import torchvulkan, accelerate
         from hf_anydevice import backends
 
-        assert backends.current().name == "vulkan" and not backends.current().owns(0)
         accelerator = accelerate.Accelerator()
         accelerator.save_state("state")
         first = torch.rand(8, device="cuda").cpu()
         accelerator.load_state("state")
         assert torch.equal(torch.rand(8, device="cuda").cpu(), first)
+        assert backends.current().name == "vulkan" and not backends.current().owns(0)
     """
     run_code(code, simulate="rocm", cwd=tmp_path)
 
