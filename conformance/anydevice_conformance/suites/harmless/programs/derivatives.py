@@ -19,7 +19,7 @@ def _directions(like: Tensor, *count: int) -> Tensor:
 
 
 def _needs_math_kernel(program: Callable[[Trial], Values]) -> Callable[[Trial], Values]:
-    """torch prefers a card's fused kernels, which cannot do these things, so the card's users turn them off."""
+    """A card's fused kernels cannot do these things, so its users turn them off."""
 
     @functools.wraps(program)
     def run(trial: Trial) -> Values:
