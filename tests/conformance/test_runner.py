@@ -233,7 +233,11 @@ def test_the_search_finds_a_fix_that_is_needed_and_invents_none(likely):
         (["--simulate", "tpu"], {}, "mps, rocm, mlu"),
         ([], {"HF_ANYDEVICE_DEVICE": "mps"}, "cannot reach"),
         (["--simulate", "mps"], {"HF_ANYDEVICE_SKIP": "rng"}, "checkpoint-rng"),
-        (["--suite", "smok"], {}, "smoke, fixes, runtime, accelerate, transformers, architectures, all"),
+        (
+            ["--suite", "smok"],
+            {},
+            "smoke, fixes, runtime, accelerate, transformers, architectures, harmless, all",
+        ),
         (["--checkout", "."], {}, "is no checkout"),
     ],
 )

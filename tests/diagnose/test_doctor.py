@@ -113,9 +113,7 @@ def test_a_package_that_is_only_on_the_path_has_no_hook(computer, tmp_path):
     assert "hook" not in examine(computer)
 
 
-@pytest.mark.parametrize(
-    ("version", "is_tested"), [("2.3.1", False), ("2.4.0", True), ("3.0.0a0", False)]
-)
+@pytest.mark.parametrize(("version", "is_tested"), [("2.3.1", False), ("2.4.0", True), ("3.0.0a0", False)])
 def test_a_release_outside_those_under_test(computer, version, is_tested):
     computer.install("torch", version)
     computer.install_torch(version, code="raise SystemExit(0)")

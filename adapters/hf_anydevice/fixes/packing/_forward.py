@@ -230,8 +230,8 @@ def _must_not_read() -> bool:
 def _separate(build: Original, batch: int, queries: Any, length: int, **options: Any) -> Any:
     """Around `sdpa_mask`, from which eager attention's mask is made too."""
     if (numbers := running.scope.numbers) is not None:
-        # A static cache has slots beyond the tokens.
-        spans = torch.nn.functional.pad(numbers, (0, max(0, length - numbers.shape[1])), value=-1)
+        spare = length - numbers.shape[1]  # a static cache has slots beyond the tokens
+        spans = torch.nn.functional.pad(numbers, (0, spare), value=-1) if spare > 0 else numbers
         sees = options["mask_function"]
         options["mask_function"] = lambda row, head, query, key: (
             sees(row, head, query, key) & (spans[row, query] == spans[row, key])

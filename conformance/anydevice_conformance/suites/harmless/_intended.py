@@ -25,8 +25,8 @@ class Intended:
     # Where stock's values are wrong: the fields that turn the case into one that stock gets right.
     values_of: Mapping[str, Any] | None = None
     values_of_cpu: bool = False
-    # Where the right values take more work: those of a case whose stock costs are the bound.
-    costs_of: Mapping[str, Any] | None = None
+    # Where the right values take work that stock leaves out, so that its costs are no bound.
+    does_more_work: bool = False
 
     def deducted_from(self, patched: Costs, stock: Costs) -> Costs:
         operators = (patched.operators - stock.operators) & Counter(self.more_operators)
@@ -61,15 +61,22 @@ def _gives_positions_and_mask(case: Case, device: torch.device) -> bool:
     return case.feature == "two_segments" or (case.feature == "position_ids" and case.is_padded)
 
 
+def _compiles_with_positions(case: Case, device: torch.device) -> bool:
+    return case.feature == "compile_inference" and not (case.family == "bert" and case.is_padded)
+
+
 _ONE_READ, _TWO_READS = {"_to_copy": 1}, {"_to_copy": 2}
-_EAGER = {"family": "low_cap_eager"}
+_FINDING_SAMPLES = {"detach": 1, "sample_numbers": 1, "select": 1, "amax": 1, "add": 1}
+_MASKING_SAMPLES = {"index": 2, "view": 4, "eq": 1, "bitwise_and": 1}
 INTENDED = (
     # Whether samples are packed shows only in the values of the position ids and the mask.
     Intended("packed-samples", _gives_positions_alone, more_operators=_ONE_READ, more_syncs=_ONE_READ),
     Intended("packed-samples", _gives_positions_and_mask, more_operators=_TWO_READS, more_syncs=_TWO_READS),
+    # A compiled graph cannot branch on them, so it always looks.
+    Intended("packed-samples", _compiles_with_positions, more_operators=_FINDING_SAMPLES | _MASKING_SAMPLES),
     Intended("checkpoint-rng", _loses_its_generator, values_of={"feature": "dropout"}),
     Intended("rotary-autocast", _rotates_in_half_precision, values_of_cpu=True),
-    Intended("sdpa-softcap", _ignores_its_cap, values_of=_EAGER, costs_of=_EAGER),
+    Intended("sdpa-softcap", _ignores_its_cap, values_of={"family": "low_cap_eager"}, does_more_work=True),
 )
 
 

@@ -27,8 +27,8 @@ def harm_in(
 
     costs, bound, wanted = patched.costs, stock.costs, None
     for entry in intended:
-        if entry.costs_of:
-            bound = twin.observe(case._replace(**entry.costs_of)).costs
+        if entry.does_more_work:
+            bound = patched.costs
         if entry.values_of or entry.values_of_cpu:
             wanted = twin.observe(case._replace(**entry.values_of or {}), entry.values_of_cpu)
     for entry in intended:
