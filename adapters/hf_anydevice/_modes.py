@@ -21,12 +21,14 @@ _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 def unobserved() -> Iterator[None]:
     """For our own questions to torch: no mode, transform or tracer sees them or changes their answer."""
     trace = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    if trace is not None:  # below a dispatch mode, torch refuses any setting
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
             yield
     finally:
-        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+        if trace is not None:
+            torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
 
 
 def is_traced() -> bool:
