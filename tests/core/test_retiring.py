@@ -27,7 +27,9 @@ def test_adaptive_pooling_retires_once_the_device_is_seen_to_pool_rightly(is_men
             on_cpu = lambda images, size: torch._adaptive_avg_pool2d(images.cpu(), size).to(images.device)
             kernels.impl("_adaptive_avg_pool2d", on_cpu, "MPS")
         images = torch.randn(1, 2, 7, 5)
-        pooled = torch.nn.functional.adaptive_avg_pool2d(images.to("mps"), 3)
+        from torch.utils._python_dispatch import BaseTorchDispatchMode
+        with BaseTorchDispatchMode(), torch.inference_mode():  # the probe then runs below the mode
+            pooled = torch.nn.functional.adaptive_avg_pool2d(images.to("mps"), 3)
         torch.testing.assert_close(pooled.cpu(), torch.nn.functional.adaptive_avg_pool2d(images, 3))
         print(*(status.state for status in hf_anydevice.status() if status.name == "adaptive-pooling"))
     """
