@@ -55,6 +55,18 @@ def may_leave_graph() -> bool:
     return translator is not None and not translator.one_graph
 
 
+@constant_when_compiled
+def is_exporting() -> bool:
+    """While compiling. Before torch 2.7 only the compiler knows, and an export may also do without it."""
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return torch.compiler._is_exporting_flag
+    from torch._dynamo.symbolic_convert import tls
+
+    translator = getattr(tls, "current_tx", None)
+    return translator is None or translator.export
+
+
+@constant_when_compiled
 def is_transformed() -> bool:
     """Whether this runs within `torch.func`."""
     return torch._C._are_functorch_transforms_active()
@@ -62,6 +74,12 @@ def is_transformed() -> bool:
 
 def runs_eagerly() -> bool:
     return not (is_traced() or is_transformed())
+
+
+def without_autograd(*operators: str) -> None:
+    """For those of ours that are never differentiated. On a plug-in's device, torch 2.4 must be told."""
+    for name in operators:
+        torch.library.impl(f"hf_anydevice::{name}", "AutogradPrivateUse1")(torch.library.fallthrough_kernel)
 
 
 def is_ordinary(tensor: object) -> bool:
@@ -81,6 +99,12 @@ def on_host(tensor: Tensor) -> Tensor:
     """Waits for the device. Within `torch.func.grad` too, the copy can be read."""
     with torch._C._DisableFuncTorch():
         return _unwrapped(tensor).cpu()
+
+
+def as_list(tensor: Tensor) -> list[Any]:
+    """Like `on_host`. Within a transform, torch 2.4 would wrap even that copy before it read it."""
+    with torch._C._DisableFuncTorch():
+        return _unwrapped(tensor).cpu().tolist()
 
 
 def _unwrapped(tensor: Tensor) -> Tensor:

@@ -78,9 +78,13 @@ def test_hidden_tiles_are_skipped(device, set_tile_bytes):
 
 def test_the_fused_kernel_is_chosen_only_where_it_is_fused(device):
     leaves = [torch.randn(2, 512, 8, 64).to(device, torch.float16).requires_grad_() for _ in "qkv"]
+    with Ledger() as stock:
+        heads_first = [leaf.transpose(1, 2) for leaf in leaves]
+        torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True)
     with Ledger() as ledger:
         flash_attn_func(*leaves, causal=True)
-    assert ("bmm" in ledger.calls) == (device.type == "mps")
+    assert ("bmm" in ledger.calls) == ("bmm" in stock.calls)
+    assert "_softmax" not in ledger.calls
     assert "_safe_softmax" not in ledger.calls
 
 

@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 from interpreters import run, run_code
 
@@ -22,7 +23,8 @@ def run_model_tests(profile, folder):
 
 
 def test_transformers_on_a_mac(tmp_path):
-    run_model_tests("mps,masked_nan=1", tmp_path)
+    # The kernel that gave those NaN went with torch 2.16.
+    run_model_tests(f"mps,masked_nan={torch.__version__ < '2.16':d}", tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,7 @@ def test_each_kind_of_model_on_the_cpu_alone(bench, model, tasks):
     assert "only the CPU" in result["caveat"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch cannot train in float16 on MPS")
 def test_a_simulated_device_that_runs_out_of_memory(models):
     options = "--model", models / "gpt2", "--batch-size", "1,1024", "--dtype", "FP32,fp16", "--json"
     finished = run("-m", "hf_anydevice.cli", "bench", "--task", "train", *options, simulate="mps,memory=8MiB")

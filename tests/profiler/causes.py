@@ -123,7 +123,8 @@ def unfused_attention(planted):
     )
     # No kernel that saves memory gives a mask its gradient.
     mask = torch.zeros(1, 1024, device="cuda", requires_grad=True) if planted else None
-    functional.scaled_dot_product_attention(q, q, q, mask)  # here
+    dropout_p = 0.1 if planted and torch.__version__ >= "2.16" else 0.0  # but Metal's, which drops nothing
+    functional.scaled_dot_product_attention(q, q, q, mask, dropout_p)  # here
 
 
 def written_out_attention(planted):

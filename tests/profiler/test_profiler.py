@@ -87,5 +87,6 @@ def test_report_after_ctrl_c(tmp_path):
 
 def test_clean_work_with_transformers_gets_no_finding(tmp_path):
     finished = run(*PROFILE, HERE / "clean_script.py", simulate="mps", cwd=tmp_path)
-    assert finished.stderr.endswith("No findings.\n"), finished.stderr
+    assert "\nNo findings.\n" in finished.stderr, finished.stderr
+    assert "could not be applied" not in finished.stderr
     assert "leaves out" not in finished.stderr

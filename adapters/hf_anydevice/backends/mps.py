@@ -24,6 +24,7 @@ class Mps(Backend):
     copies_safely_without_blocking = False  # pytorch/pytorch#189690
     copies_safely_from_threads = False  # huggingface/transformers#48029
     replays_rng_in_checkpoints = False  # pytorch/pytorch#127676
+    has_autocast = torch.__version__ >= "2.5"
     is_taken_for_cpu_in_autocast = True
     raises_on_missing_operators = True
     # Read in each release's binary: to try them would start the driver.

@@ -33,7 +33,9 @@ class Site:
         """A module's function has one site, through whichever module it is reached."""
         home = 0 if isinstance(owner, ModuleType) else id(owner)
         with lock:
-            current = inspect.getattr_static(owner, name)
+            # The redirect hides some of a module's functions behind properties of its class.
+            is_own = isinstance(owner, ModuleType) and name in vars(owner)
+            current = vars(owner)[name] if is_own else inspect.getattr_static(owner, name)
             if (home, id(current)) not in _sites:
                 site = Site(owner, current)
                 _sites[home, id(current)] = _sites[home, id(site.replacement)] = site

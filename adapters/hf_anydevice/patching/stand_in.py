@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, Protocol
@@ -70,6 +71,8 @@ def imitate(original: Any, parameters: Parameters, target: Target) -> Original:
     name = getattr(original, "__qualname__", type(original).__name__)
     # A global: the compiler can follow and guard any object from there, and from a closure not always.
     globals()[target_name := f"_target_{next(_numbers)}"] = target
+    # The code that torch 2.4 compiles in its place expects this name among the globals.
+    globals()["torch"] = sys.modules.get("torch")
     source = f"def stand_in({parameters.declared()}): return {target_name}.call({parameters.passed()})"
     scope: dict[str, Any] = {}
     exec(compile(source, f"{__file__} ({original.__module__}.{name})", "exec"), globals(), scope)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..._modes import is_traced, is_transformed
+from ..._modes import is_traced, is_transformed, without_autograd
 from .. import _dropout
 from .._problem import Band, Options, Result
 from . import derivatives
@@ -123,6 +123,7 @@ _define_operator(
     lambda shift, total, *inputs: signed_weights(Inputs(*inputs), shift, total),
     lambda shift, total, q, k, *_: q.new_empty((*q.shape[:3], k.shape[1])).transpose(1, 2),
 )
+without_autograd("tiled_backward", "tiled_weights")
 torch.library.register_autograd(
     "hf_anydevice::tiled_forward",
     lambda ctx, grad_out, *_: _gradients(ctx, grad_out, torch.ops.hf_anydevice.tiled_backward),

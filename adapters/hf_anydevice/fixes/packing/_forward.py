@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ..._messages import warn_once
-from ..._modes import is_traced, is_transformed
+from ..._modes import is_exporting, is_traced, is_transformed
 from ...patching import Original, Patcher
 from ._apart import can_split, refusal, run_apart
 from ._marks import BOUNDARY_ARGUMENTS, Marks, Packing, find_packing, read_marks, tokens_of
@@ -29,9 +29,11 @@ Applies = Callable[[Any, torch.device], bool]
 Arguments = dict[str, Any]
 Run = Callable[[], Any]
 _OWN_MARKS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
+# It cannot set an attribute of a thread's own, and so would have to leave the graph for each scope.
+_IS_EARLY_COMPILER = torch.__version__ < "2.6"
 
 # The fix's test for the calls that it serves, and that of `register_attention`.
-_served: dict[Patcher, Applies] = {}
+_served: dict[int, Applies] = {}  # by the id of its patcher: the compiler of torch 2.4 takes no such key
 _encoders_seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -49,7 +51,7 @@ def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies) ->
         (previous.__get__(None, cls) if previous else super(base, cls).__init_subclass__)(**options)
         guard(cls)
 
-    patch.set_item(_served, patch, applies)
+    patch.set_item(_served, id(patch), applies)
     patch.set(base, "__init_subclass__", classmethod(__init_subclass__))
     for cls in set(_subclasses(base)):
         guard(cls)
@@ -83,7 +85,8 @@ def _wrapper_for(cls: type) -> Original | None:
     is_stock = cls.__module__.startswith("transformers.")
 
     def forward(original: Original, model: Any, /, *values: Any, **options: Any) -> Any:
-        arguments = {**dict(zip(positional, values, strict=False)), **options}
+        # The compiler of torch 2.4 takes any `strict` for true.
+        arguments = {**dict(zip(positional, values)), **options}  # noqa: B905
         tokens = tokens_of(arguments)
         if (
             tokens is None
@@ -111,6 +114,10 @@ class _Call(NamedTuple):
         outer = running.scope
         given = None if outer.is_decided else read_marks(arguments)
         marks = None if given is None else self._meant(given)
+        if _must_do_without_scope() and outer.packing is None and not uses_flash(self.model):
+            if marks is None:
+                return functools.partial(self.forward, self.model, *values, **options)
+            return functools.partial(self.forward, self.model, **self._refusing_packing(arguments, marks))
         if given is None and outer.packing is not None:
             if tokens.shape[:2] == outer.packing.shape:
                 return self._plan_packed(arguments, outer.packing, outer.takers or [], tokens.device)
@@ -191,17 +198,20 @@ class _Call(NamedTuple):
 
     def _plan_in_graph(self, arguments: Arguments, marks: Marks) -> Run:
         body = getattr(self.model, self.model.base_model_prefix, self.model)
-        takes_mask = is_plain(body, arguments.get("position_ids") is not None)
-        cause = "" if takes_mask else refusal(self.model, "a compiled graph cannot run them one by one")
-        numbers, places = torch.ops.hf_anydevice.sample_numbers(marks.tokens.detach(), *marks[1:], cause)
-        if not takes_mask:
-            # The numbers are zeros here. A check whose result is unused would be cut from the graph.
-            name = "input_ids" if marks.tokens.ndim == 2 else "inputs_embeds"
-            tokens = marks.tokens + numbers.amax().to(marks.tokens.dtype)
-            return self._within(DECIDED, {**arguments, name: tokens})
+        if not is_plain(body, arguments.get("position_ids") is not None):
+            return self._within(DECIDED, self._refusing_packing(arguments, marks))
+        numbers, places = torch.ops.hf_anydevice.sample_numbers(marks.tokens.detach(), *marks[1:], "")
         if arguments.get("position_ids") is None:
             arguments = {**arguments, "position_ids": places}
         return self._within(Scope(is_decided=True, numbers=numbers), arguments)
+
+    def _refusing_packing(self, arguments: Arguments, marks: Marks) -> Arguments:
+        """The same arguments, from a graph that raises if they turn out to be packed."""
+        cause = refusal(self.model, "a compiled graph cannot run them one by one")
+        numbers, _ = torch.ops.hf_anydevice.sample_numbers(marks.tokens.detach(), *marks[1:], cause)
+        # The numbers are zeros here. A check whose result is unused would be cut from the graph.
+        name = "input_ids" if marks.tokens.ndim == 2 else "inputs_embeds"
+        return {**arguments, name: marks.tokens + numbers.amax().to(marks.tokens.dtype)}
 
     def _within(self, scope: Scope, options: Arguments, values: tuple[Any, ...] = ()) -> Run:
         return functools.partial(within, scope, self.forward, self.model, *values, **options)
@@ -220,11 +230,15 @@ def _outside_graph(function: Original) -> Original:
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
+def _must_do_without_scope() -> bool:
+    return _IS_EARLY_COMPILER and torch.compiler.is_compiling()
+
+
 def _must_not_read() -> bool:
     """Only a compiled graph may ask when it runs: an exported or traced one must run without this package."""
     if not torch.compiler.is_compiling():
         return is_traced()
-    return getattr(torch.compiler, "_is_exporting_flag", False) or is_transformed()
+    return is_exporting() or is_transformed()
 
 
 def _separate(build: Original, batch: int, queries: Any, length: int, **options: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._modes import has_values, on_host
+from ..._modes import as_list, has_values, on_host, without_autograd
 from ...attention._checks import read_lengths
 
 # Position ids can mark samples too, but these have no other use.
@@ -85,7 +85,7 @@ def find_packing(marks: Marks) -> Packing | None:
 
     def flat(mark: Tensor | None) -> Any:
         """In NumPy, so that no mode or profiler of torch's sees the arithmetic. An absent mark counts up."""
-        values = np.arange(1, width + 1) if mark is None else np.array(on_host(mark).tolist())
+        values = np.arange(1, width + 1) if mark is None else np.array(as_list(mark))
         return np.broadcast_to(values, (rows, width)).ravel()
 
     positions = flat(marks.position_ids)
@@ -176,3 +176,4 @@ torch.library.define(
 )
 torch.library.impl("hf_anydevice::sample_numbers", "default", _sample_numbers)
 torch.library.register_fake("hf_anydevice::sample_numbers", _no_samples)
+without_autograd("sample_numbers")

@@ -10,6 +10,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from ..._modes import constant_when_compiled
+
 _FOLDERS = """
     afmoe albert apertus arcee bert bitnet camembert codegen cohere cohere2 cohere2_moe cwm deepseek_v2
     deepseek_v3 diffllama distilbert dots1 electra ernie ernie4_5 ernie4_5_moe eurobert exaone4 exaone_moe
@@ -49,16 +51,21 @@ def uses_flash(model: Any) -> bool:
 
 
 def is_encoder(model: Any) -> bool:
-    from transformers.models.auto import modeling_auto
-
     config = model.config
     if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
         return True
-    if config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+    if _has_head(config.model_type, "MASKED_LM"):
         return not getattr(config, "is_decoder", False)
-    is_causal = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_causal = _has_head(config.model_type, "CAUSAL_LM")
     is_causal = is_causal or "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
     return not (is_causal or any(getattr(part, "is_causal", False) for part in model.modules()))
+
+
+@constant_when_compiled  # the compiler of torch 2.4 cannot follow this import
+def _has_head(model_type: str, task: str) -> bool:
+    from transformers.models.auto import modeling_auto
+
+    return model_type in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
 
 
 def _module_of(model: Any) -> str:

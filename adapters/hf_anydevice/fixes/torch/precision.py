@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, calling_frame, fix, is_older
+from ...patching import NotNeeded, Original, Patcher, absent_before, calling_frame, fix, is_older
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -73,8 +73,9 @@ def full_precision_regions(module: Any, backend: Backend, patch: Patcher) -> Non
 def compiled_autocast(compiler: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
+    absent_before("torch", "2.4")
     # A compiled graph has its casts built in, so it runs with autocast off: but only if this says it was on.
-    if not backend.is_known_upstream or torch.__version__ < "2.5" or not hasattr(torch, backend.device_type):
+    if not (backend.is_known_upstream and backend.has_autocast and hasattr(torch, backend.device_type)):
         raise NotNeeded("the compiler knows about this device's autocast")
     was_enabled = torch.is_autocast_enabled(backend.device_type)
     torch.set_autocast_enabled(backend.device_type, True)
@@ -91,7 +92,7 @@ def compiled_autocast(compiler: Any, backend: Backend, patch: Patcher) -> None:
 def _retarget(module: Any, backend: Backend, patch: Patcher, is_meant: _Rule) -> None:
     import torch
 
-    if not backend.has_autocast or torch.__version__ < "2.5":
+    if not backend.has_autocast or torch.__version__ < "2.4":
         raise NotNeeded("the device has no autocast to switch off")
 
     def target(device_type: str, enabled: bool) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Patcher, fix
+from ...patching import NotNeeded, Original, Patcher, fix, is_older
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -26,3 +26,13 @@ def checkpoint_rng(checkpoint: Any, backend: Backend, patch: Patcher) -> None:
     patch.set(backend.module, "_initialized", True)
     if not hasattr(backend.module, "device"):
         patch.set(backend.module, "device", lambda card: contextlib.nullcontext())
+    if is_older("torch", "2.5"):
+        # It looks for the device in the states, which are on the CPU, and so gives them to CUDA.
+        @patch.around(checkpoint, "set_device_states")
+        def _(original: Original, devices: Any, states: Any) -> None:
+            if checkpoint.torch.cuda.is_initialized():
+                original(devices, states)
+                return
+            for card, state in zip(devices, states, strict=True):
+                with backend.module.device(card):
+                    backend.module.set_rng_state(state)

@@ -73,13 +73,20 @@ def trainer_tf32(training_args: Any, backend: Backend, patch: Patcher) -> None:
 def autocast_queries(model: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
-    if backend.poses_as_cuda or not backend.has_autocast or torch.__version__ < "2.5":
+    if backend.poses_as_cuda or not backend.has_autocast or torch.__version__ < "2.4":
         raise NotNeeded("the device has no autocast but CUDA's")
     device_type = backend.device_type
 
     if "nemotron" in model.__name__:
-        with torch.autocast("cpu", torch.bfloat16):
-            values = model._cast_if_autocast_enabled("cpu", torch.ones(1, dtype=torch.float32, device="cpu"))
+        # From torch 2.16 a question that names no device is about the accelerator, so that is on too.
+        was_enabled = torch.is_autocast_enabled(device_type)
+        torch.set_autocast_enabled(device_type, True)
+        try:
+            with torch.autocast("cpu", torch.bfloat16):
+                ones = torch.ones(1, dtype=torch.float32, device="cpu")
+                values = model._cast_if_autocast_enabled("cpu", ones)
+        finally:
+            torch.set_autocast_enabled(device_type, was_enabled)
         if values[-1].dtype == torch.bfloat16:
             raise NotNeeded("the model asks its own device")
 

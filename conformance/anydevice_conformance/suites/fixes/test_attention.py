@@ -92,8 +92,8 @@ def _overflowing_length(device: torch.device, heads: int) -> int:
 
 
 class _Attend(torch.nn.Module):
-    def forward(self, states: torch.Tensor) -> torch.Tensor:
-        return scaled_dot_product_attention(states, states, states, is_causal=True)
+    def forward(self, states: torch.Tensor, dropout_p: float) -> torch.Tensor:
+        return scaled_dot_product_attention(states, states, states, None, dropout_p, is_causal=True)
 
 
 class _Deep(torch.nn.Module):
@@ -101,8 +101,8 @@ class _Deep(torch.nn.Module):
         super().__init__()
         self.layers = torch.nn.ModuleList([_Attend()] * DEPTH)
 
-    def forward(self, states: torch.Tensor) -> torch.Tensor:
-        return self.layers[0](states)
+    def forward(self, states: torch.Tensor, dropout_p: float = 0.0) -> torch.Tensor:
+        return self.layers[0](states, dropout_p)
 
 
 def _saved_elements(step: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, int]:
@@ -188,7 +188,7 @@ def test_sdpa_applies_the_softcap_or_refuses(device: torch.device) -> None:
 @pytest.mark.fix("sdpa-memory")
 def test_long_sdpa_training_keeps_no_score_matrix(device: torch.device) -> None:
     length = _overflowing_length(device, 1)
-    # No fused kernel takes heads this wide.
+    # No fused kernel takes heads this wide, but Metal's from torch 2.16.
     on_cpu = torch.randn(1, 1, length, 260, generator=torch.Generator().manual_seed(0)).mul(0.3)
     states = on_cpu.requires_grad_().detach().to(device).requires_grad_()
     out, largest = _saved_elements(lambda: _Deep()(states))
@@ -196,6 +196,17 @@ def test_long_sdpa_training_keeps_no_score_matrix(device: torch.device) -> None:
     assert largest < length**2
     _assert_close(out, expected.detach())
     _assert_close(torch.autograd.grad(out.sum(), states)[0], torch.autograd.grad(expected.sum(), on_cpu)[0])
+
+
+@pytest.mark.fix("sdpa-memory")
+def test_long_sdpa_training_with_dropout_keeps_no_score_matrix(device: torch.device) -> None:
+    length = _overflowing_length(device, 1)
+    states = torch.ones(1, 1, length, 260).to(device).requires_grad_()
+    out, largest = _saved_elements(lambda: _Deep()(states, 0.5))
+    assert largest < length**2
+    # Each result is the share of its keys that were kept, doubled.
+    kept = out.detach().cpu()[0, 0, length // 2 :, 0]
+    assert kept.mean().item() == pytest.approx(1, abs=0.05) and kept.std() > 0.001
 
 
 @pytest.mark.fix("attention-masks")

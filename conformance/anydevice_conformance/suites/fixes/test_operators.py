@@ -36,6 +36,7 @@ _MISSING_SOMEWHERE: dict[str, _Step] = {
     "antialiased-bilinear": lambda x: functional.interpolate(x, (3, 3), mode="bilinear", antialias=True),
     "antialiased-bicubic": lambda x: functional.interpolate(x, (3, 3), mode="bicubic", antialias=True),
     "eigenvalues": lambda x: torch.linalg.eigvalsh(x + x.mT),
+    "most-common": lambda x: x.mode().values,
     "written-in-place": lambda x: x.clone().put_(torch.tensor([3], device=x.device), x.sum().view(1)),
 }
 

@@ -76,7 +76,10 @@ def test_transformers_knows_whether_the_device_has_bf16(device: torch.device, tm
 @pytest.mark.fix("trainer-tf32")
 def test_the_tf32_flag_reaches_the_devices_own_switch(device: torch.device, tmp_path: Path) -> None:
     _tiny.needs_accelerator(device)
-    has_tf32 = device.type == "mlu" or (device.type == "cuda" and torch.cuda.is_tf32_supported())
+    card = torch.cuda.get_device_properties(device).gcnArchName if torch.version.hip else ""
+    is_nvidia = device.type == "cuda" and not card
+    has_tf32 = device.type == "mlu" or card.startswith(("gfx94", "gfx95"))
+    has_tf32 |= is_nvidia and torch.cuda.get_device_capability(device)[0] >= 8
     for wanted in (True, False):
         assert _tiny.arguments(device, tmp_path, tf32=wanted).tf32 is wanted
         if has_tf32:
