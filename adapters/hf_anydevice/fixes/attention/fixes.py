@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from typing import TYPE_CHECKING, Any
 
+from ..._messages import warn_once
 from ...patching import NotNeeded, Original, Patcher, absent_before, fix, is_older, mended_in
 from . import reasons
 
@@ -177,6 +179,30 @@ def remote_code(dynamic_module_utils: Any, backend: Backend, patch: Patcher) -> 
     def _(original: Original, *arguments: Any, **options: Any) -> Any:
         _flash_imports.watch_remote_code(patch)
         return original(*arguments, **options)
+
+
+@fix(
+    "flash-attention-graphs",
+    "transformers.generation.continuous_batching.initialization",
+    symptom="generate_batch captures flash attention in a graph, where our kernels cannot run.",
+    devices="ROCm",
+    versions="transformers 5",
+    upstream=f"{_SOURCE}/generation/continuous_batching/initialization.py",
+)
+def flash_graphs(initialization: Any, backend: Backend, patch: Patcher) -> None:
+    if not backend.poses_as_cuda:
+        raise NotNeeded("transformers captures no graph on this device")
+    absent_before("transformers", "5")
+    from ._flash import FLASH, stands_in
+
+    @patch.around(initialization, "resolve_continuous_batching_config")
+    def _(original: Original, config: Any, cb_config: Any, *arguments: Any, **options: Any) -> Any:
+        if str(config._attn_implementation).endswith(FLASH) and stands_in():
+            if any(cb_config.cuda_graph_booleans):
+                warn_once("flash attention runs on our kernels, so no graph is captured.")
+            cb_config = copy.copy(cb_config)
+            cb_config.use_cuda_graph = False
+        return original(config, cb_config, *arguments, **options)
 
 
 @fix(

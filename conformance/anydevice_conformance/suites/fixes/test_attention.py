@@ -173,6 +173,23 @@ def test_flash_attention_follows_autocast(device: torch.device) -> None:
     assert dtypes == [torch.float16]
 
 
+@pytest.mark.fix("flash-attention-graphs")
+def test_continuous_batching_runs_with_flash_attention(device: torch.device) -> None:
+    if device.type != "cuda":
+        pytest.skip("is about CUDA's graphs")
+    pytest.importorskip("transformers.generation.continuous_batching.initialization")
+    prompts = [row[:length].tolist() for row, length in zip(_tiny.tokens(2, 12), (12, 5), strict=True)]
+    settings = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
+    reference = _model("llama", "eager")
+    expected = [reference.generate(torch.tensor([ids]), settings)[0, len(ids) :].tolist() for ids in prompts]
+    model = _model("llama", "flash_attention_2").to(device)
+    if importlib.util.find_spec("flash_attn"):
+        pytest.skip("a vendor's kernel can be captured")
+    sizes = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+    results = model.generate_batch(prompts, settings, continuous_batching_config=sizes, progress_bar=False)
+    assert [result.generated_tokens for result in results.values()] == expected
+
+
 @pytest.mark.fix("sdpa-softcap")
 def test_sdpa_applies_the_softcap_or_refuses(device: torch.device) -> None:
     ids = _tiny.tokens(2, 12)
