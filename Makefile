@@ -29,7 +29,7 @@ lint: .venvs/test/ready
 	$(TEST)/ruff check
 	$(TEST)/ruff format --check
 	$(TEST)/lint-imports
-	$(TEST)/mypy
+	$(TEST)/mypy --platform=linux
 
 docs: .venvs/test/ready
 	$(TEST)/python tools/write_fixes_page.py
