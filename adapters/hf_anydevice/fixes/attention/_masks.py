@@ -43,7 +43,7 @@ class DescribedMask(Tensor):
     """The (B, 1, L, L) mask that upstream would have built. Any operator but a move gets that mask."""
 
     pattern: Pattern
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(cls, pattern: Pattern, dtype: torch.dtype, device: torch.device) -> DescribedMask:
         mask = Tensor._make_wrapper_subclass(cls, pattern.shape, dtype=dtype, device=device)
@@ -51,7 +51,7 @@ class DescribedMask(Tensor):
         return mask
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operator: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:  # type: ignore[override,unused-ignore]
         mask, options = arguments[0], options or {}
         is_copy = operator in _COPIES and options.get("dtype") in (None, mask.dtype)
         if is_copy or (operator is _aten.slice.Tensor and arguments[1:] == (3, 0, mask.shape[3])):
