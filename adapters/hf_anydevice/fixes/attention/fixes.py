@@ -186,13 +186,13 @@ def remote_code(dynamic_module_utils: Any, backend: Backend, patch: Patcher) -> 
     "transformers.generation.continuous_batching.initialization",
     symptom="generate_batch captures flash attention in a graph, where our kernels cannot run.",
     devices="ROCm",
-    versions="transformers 5",
+    versions="transformers 5.9 and later",
     upstream=f"{_SOURCE}/generation/continuous_batching/initialization.py",
 )
 def flash_graphs(initialization: Any, backend: Backend, patch: Patcher) -> None:
     if not backend.poses_as_cuda:
         raise NotNeeded("transformers captures no graph on this device")
-    absent_before("transformers", "5")
+    absent_before("transformers", "5.9")
     from ._flash import FLASH, stands_in
 
     @patch.around(initialization, "resolve_continuous_batching_config")

@@ -52,7 +52,8 @@ def uses_flash(model: Any) -> bool:
 
 def is_encoder(model: Any) -> bool:
     config = model.config
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+    is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")  # not "vision"
+    if is_bidirectional or not getattr(config, "is_causal", True):
         return True
     if _has_head(config.model_type, "MASKED_LM"):
         return not getattr(config, "is_decoder", False)
