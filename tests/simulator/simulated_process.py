@@ -61,8 +61,10 @@ def attention_is_fused(device, shape, dtype=torch.float16, key_heads=None, **opt
     query = torch.ones(shape, dtype=dtype, device=device, requires_grad=True)
     key = torch.ones(batch, key_heads or heads, tokens, width, dtype=dtype, device=device)
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append((t.shape, t.stride())), lambda _: None
+    ):
         grouping = {"enable_gqa": True} if key_heads else {}
         torch.nn.functional.scaled_dot_product_attention(query, key, key, **grouping, **options)
     # A mask has that shape too, but it is one matrix for all heads.
-    return not any(kept.shape == (batch, heads, tokens, tokens) and kept.stride(1) for kept in saved)
+    return not any(size == (batch, heads, tokens, tokens) and strides[1] for size, strides in saved)
