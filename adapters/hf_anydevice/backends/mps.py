@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .base import Backend, Memory
 
+# With it came the answer to `_fused_sdp_choice`. That is no sign, since the CPU's may stand in for it.
+_FUSED_BACKWARD = "aten::_scaled_dot_product_efficient_attention_backward"
 # Of the kernel that torch had before it could be asked which calls it fuses.
 _HAS_INFERENCE_KERNEL = torch.__version__ >= "2.13"
 _FUSED_HEAD_SIZES = (32, 64, 72, 80, 96, 128, 256)
@@ -97,7 +99,7 @@ class Mps(Backend):
         enable_gqa: bool,
     ) -> bool:
         needs_grad = torch.is_grad_enabled() and any(part.requires_grad for part in (query, key, value))
-        if torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_sdp_choice", "MPS"):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(_FUSED_BACKWARD, "MPS"):
             is_fused = super().fuses_attention(query, key, value, mask, dropout_p, is_causal, enable_gqa)
             return is_fused and (not needs_grad or self._backward_fits(query, key))
         has_kernel = query.shape[-1] in _FUSED_HEAD_SIZES and value.shape[-1] == query.shape[-1]
