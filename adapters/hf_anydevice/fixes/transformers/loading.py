@@ -19,11 +19,11 @@ _WARM_UP_RESERVE = 1.2 * 2**30
     "transformers.modeling_utils",
     symptom="A model that fits fails to load: the warm-up asks for one huge block, or for a negative size.",
     devices="ROCm, MLU, plug-ins; MPS before transformers 5.11",
-    versions="transformers 4.50 and later",
+    versions="transformers 4.50 and later; 5.2 and later for ROCm",
     upstream=f"{_SOURCE}/modeling_utils.py",
 )
 def allocator_warm_up(modeling: Any, backend: Backend, patch: Patcher) -> None:
-    absent_before("transformers", "4.50")
+    absent_before("transformers", "5.2" if backend.poses_as_cuda else "4.50")
     mended_for(backend, "transformers", mps="5.11")
 
     def is_safe(place: Any) -> bool:

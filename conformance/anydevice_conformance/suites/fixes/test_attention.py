@@ -81,7 +81,8 @@ class _LargestTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         result = operator(*arguments, **options or {})
-        sizes = [part.numel() for part in tree_leaves(result) if isinstance(part, torch.Tensor)]
+        # A subclass can have a shape and hold nothing.
+        sizes = [part.numel() for part in tree_leaves(result) if type(part) is torch.Tensor]
         self.elements = max([self.elements, *sizes])
         return result
 
