@@ -18,6 +18,17 @@ def test_no_fix_retires_when_upstream_renames_or_moves_things(profile):
     assert len(outcomes) > 40
 
 
+def test_a_module_that_is_only_not_imported_yet_is_not_taken_for_moved():
+    code = """
+        import hf_anydevice, transformers.processing_utils
+        hf_anydevice.deactivate()
+        hf_anydevice.activate()
+        states = {status.name: status.state for status in hf_anydevice.status()}
+        print(states["trainer-resume-rng"], "failed" in states.values())
+    """
+    assert run_code(code, simulate="mps").stdout == "waiting False\n"
+
+
 @pytest.mark.parametrize("is_mended", [False, True])
 def test_adaptive_pooling_retires_once_the_device_is_seen_to_pool_rightly(is_mended):
     code = f"""

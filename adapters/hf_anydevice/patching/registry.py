@@ -173,5 +173,6 @@ def _is_installed(module: str) -> bool:
     spec = find_spec(package)
     for part in parts:
         folders = spec and spec.submodule_search_locations
-        spec = PathFinder.find_spec(part, list(folders)) if folders else None
+        # transformers loads itself a second time, and gives its folder as a `Path`, which finders pass over.
+        spec = PathFinder.find_spec(part, list(map(str, folders))) if folders else None
     return spec is not None
