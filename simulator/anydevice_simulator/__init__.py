@@ -49,6 +49,8 @@ def install(text: str) -> None:
         importlib.import_module(f"{__name__}.cuda_build").hide_cuda()
     active = settings
     importlib.import_module(f"{__name__}.profiles.{settings.profile}").install(settings)
+    if settings.corrupt:
+        importlib.import_module(f"{__name__}.corruption").install(settings)
     if settings.autoload and settings.profile in stubs.PACKAGES:
         importlib.import_module(stubs.PACKAGES[settings.profile])
     print(

@@ -26,6 +26,13 @@ def register(kernels: dict[str, Callable[..., Any]], *keys: str) -> None:
                 _library.impl(name, kernel, key)
 
 
+def replace(operator: Any, kernel: Callable[..., Any], key: str) -> None:
+    """Also where a profile has registered a kernel, which torch would refuse."""
+    name = operator.name().removeprefix("aten::")
+    torch.library._impls.discard(f"aten/{name}/{key}")
+    register({name: kernel}, key)
+
+
 def with_kernel_for(key: str, namespace: str = "aten") -> set[str]:
     prefix = f"{namespace}::"
     registered = torch._C._dispatch_get_registrations_for_dispatch_key(key)

@@ -88,6 +88,7 @@ MPS_DROPOUT_WITHOUT_GRAD = Fact(
     "binary: attention calls _scaled_dot_product_attention_math_for_mps from 2.5 to 2.15, and that says "
     "'does not support dropout' from 2.13 (pytorch pull request 184126)",
 )
+MPS_MENDS_FLAT_PRODUCTS = _since("2.14", "the release notes: pytorch pull request 183535")
 MPS_OPERATORS = {
     "_fused_adamw_": _since("2.5", _OPERATORS),
     "_amp_update_scale_": _since("2.8", _OPERATORS),

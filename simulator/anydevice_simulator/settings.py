@@ -5,13 +5,20 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .errors import SimulatorError
 
 GIB = 2**30
 MAX_CARDS = 16
 MAX_MEMORY = 2**50
+
+
+class Corruption(NamedTuple):
+    operator: str
+    kind: str
+    # Only calls with a longer dimension than this are wrong.
+    above: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,20 +30,23 @@ class Settings:
     macos: tuple[int, int] = (15, 0)
     max_buffer: int | None = None
     masked_nan: bool = False
+    causal_leak: bool = False
+    m1: bool = False
     arch: str = "gfx1100"
     amdsmi: bool = True
     capability: tuple[int, int] = (5, 0)
     autoload: bool = True
     fp64: bool = False
     quirks: bool = False
+    corrupt: tuple[Corruption, ...] = ()
 
 
 _DEFAULT_MEMORY = {"mps": 16 * GIB, "rocm": 24 * GIB, "mlu": 48 * GIB, "ocl": 8 * GIB}
 _OPTIONS = {
-    "mps": ("memory", "max_buffer", "macos", "missing", "masked_nan"),
-    "rocm": ("memory", "devices", "arch", "amdsmi"),
-    "mlu": ("memory", "devices", "capability", "missing", "autoload"),
-    "ocl": ("memory", "devices", "fp64", "quirks", "autoload"),
+    "mps": ("memory", "max_buffer", "macos", "missing", "masked_nan", "causal_leak", "m1", "corrupt"),
+    "rocm": ("memory", "devices", "arch", "amdsmi", "corrupt"),
+    "mlu": ("memory", "devices", "capability", "missing", "autoload", "corrupt"),
+    "ocl": ("memory", "devices", "fp64", "quirks", "autoload", "corrupt"),
 }
 PROFILES = tuple(_OPTIONS)
 
@@ -72,15 +82,24 @@ def _operators(text: str) -> tuple[str, ...]:
     return tuple(_match(r"(?:aten::)?([\w.]+)", name)[1] for name in text.split("+"))
 
 
+def _corruptions(text: str) -> tuple[Corruption, ...]:
+    pattern = r"(?:aten::)?(\w+)(?::(scaled|nan|row|unwritten))?(?::(\d{1,18}))?"
+    parts = (_match(pattern, entry).groups() for entry in text.split("+"))
+    return tuple(Corruption(name, kind or "scaled", int(above or 0)) for name, kind, above in parts)
+
+
 _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "memory": (_size, "a size such as 256MiB or 16GB"),
     "max_buffer": (_size, "a size such as 64MiB"),
     "devices": (lambda text: _within(int(text), MAX_CARDS), f"a number from 1 to {MAX_CARDS}"),
     "missing": (_operators, "operator names such as cumsum+topk"),
+    "corrupt": (_corruptions, "OPERATOR[:scaled|nan|row|unwritten][:SIZE], such as mm:row:512+gelu"),
     "macos": (_version, "a version such as 14.5"),
     "capability": (_version, "a version such as 3.0 or 5.0"),
     "arch": (lambda text: _match(r"gfx\d{1,2}[0-9a-f]{2}(:\S+)?", text)[0], "a target such as gfx1030"),
-    **dict.fromkeys(("amdsmi", "autoload", "quirks", "fp64", "masked_nan"), (_switch, "0 or 1")),
+    **dict.fromkeys(
+        ("amdsmi", "autoload", "quirks", "fp64", "masked_nan", "causal_leak", "m1"), (_switch, "0 or 1")
+    ),
 }
 
 

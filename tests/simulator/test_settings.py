@@ -14,6 +14,7 @@ from anydevice_simulator import SimulatorError, parse
         ("rocm,arch=gfx90a:xnack-", "arch", "gfx90a:xnack-"),
         ("mlu,devices=16,", "devices", 16),
         ("mlu,autoload=off", "autoload", False),
+        ("mlu,corrupt=mm:row:512+gelu", "corrupt", (("mm", "row", 512), ("gelu", "scaled", 0))),
         ("ocl,fp64=yes", "fp64", True),
     ],
 )
@@ -37,6 +38,7 @@ def test_case_and_spaces_do_not_matter():
         ("rocm,arch=navi31", "such as gfx1030"),
         ("mps,macos=sonoma", "such as 14.5"),
         ("mps,missing=cumsum+", "operator names"),
+        ("mps,corrupt=mm:slow", "such as mm:row:512"),
         ("ocl,fp64=maybe", "0 or 1"),
     ],
     ids=lambda text: text[:30],

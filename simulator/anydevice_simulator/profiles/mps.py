@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import accelerator_kernels, cards, collectives, generators, operator_table, releases, routing, storage
 from ..native import assign, ops
 from ..settings import Settings
-from . import mps_attention
+from . import mps_attention, mps_products
 
 _NOT_IMPLEMENTED = routing.Absence(
     "The operator '{}' is not currently implemented for the MPS device. As a temporary fix, you can set the "
@@ -51,7 +51,9 @@ def install(settings: Settings) -> None:
     routing.route_as_absent(_ALWAYS_FALL_BACK & lacking, _FALLS_BACK)
     if torch.__version__ < "2.5":  # the CPU's kernel refuses to see an MPS tensor, so it is given a mirror
         ops.route_to_host(["aten::as_strided"], "", False)
-    mps_attention.install(settings.masked_nan)
+    mps_attention.install(settings)
+    if settings.m1:
+        mps_products.install()
     collectives.refuse(_NOT_IMPLEMENTED.message)
     storage.install("mps")
     generators.install("mps")

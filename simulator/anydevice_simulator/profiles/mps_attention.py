@@ -10,6 +10,7 @@ from torch._C import _SDPBackend
 
 from .. import fused_attention, native, releases, routing
 from ..sdpa import Call
+from ..settings import Settings
 
 aten = torch.ops.aten
 _INFERENCE_HEAD_DIMS = {32, 64, 72, 80, 96, 128, 256}
@@ -17,7 +18,7 @@ _INFERENCE_HEAD_DIMS = {32, 64, 72, 80, 96, 128, 256}
 _MATRICES_IN_BACKWARD = 3
 
 
-def install(masked_rows_are_nan: bool) -> None:
+def install(settings: Settings) -> None:
     if releases.MPS_FUSES_INFERENCE():
         native.register({"_scaled_dot_product_attention_math_for_mps": _forward_only}, "MPS")
     if releases.MPS_FUSES_TRAINING():
@@ -28,10 +29,12 @@ def install(masked_rows_are_nan: bool) -> None:
         }
         native.register(kernels, "MPS")
     serve = _by_choice if releases.MPS_FUSES_TRAINING() else _by_need_of_gradients
+    leaks = settings.causal_leak and releases.MPS_FUSES_INFERENCE() and not releases.MPS_FUSES_TRAINING()
 
     def attend(*arguments: Any, **options: Any) -> Tensor:
         call = Call(*arguments, **options).checked()
-        return _spoil_masked_rows(serve(call), call.attn_mask) if masked_rows_are_nan else serve(call)
+        call = _with_leaky_mask(call) if leaks else call
+        return _spoil_masked_rows(serve(call), call.attn_mask) if settings.masked_nan else serve(call)
 
     routing.route_formulas("MPS", {"scaled_dot_product_attention": attend})
 
@@ -43,6 +46,14 @@ def _spoil_masked_rows(output: Tensor, mask: Tensor | None) -> Tensor:
     hidden = ~mask if mask.dtype == torch.bool else mask == -torch.inf
     # A product, so that the gradients are spoilt too, as a plain softmax would spoil them.
     return output * torch.where(hidden.all(-1, keepdim=True), torch.nan, output.new_ones(()))
+
+
+def _with_leaky_mask(call: Call) -> Call:
+    """As before torch 2.13 (pytorch issue 195910): in half precision, four queries share a causal mask."""
+    if not call.is_causal or call.needs_grad or call.query.element_size() != 2:
+        return call
+    queries, keys = (torch.arange(part.shape[-2], device=part.device) for part in call[:2])
+    return call._replace(attn_mask=keys <= (queries[:, None] | 3), is_causal=False)
 
 
 def _by_need_of_gradients(call: Call) -> Tensor:
