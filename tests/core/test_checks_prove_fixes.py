@@ -11,7 +11,12 @@ from hf_anydevice.fixes import catalogue
 from interpreters import run
 
 SUITE = "anydevice_conformance.suites.fixes"
-MACHINES = {"mps": "mps,memory=4GiB", "rocm": "rocm,devices=2", "mlu": "mlu,devices=2", "ocl": "ocl"}
+MACHINES = {
+    "mps": "mps,memory=4GiB,m1=1,causal_leak=1",
+    "rocm": "rocm,devices=2",
+    "mlu": "mlu,devices=2",
+    "ocl": "ocl",
+}
 # Gaps that only some cards show: (machine, the checks to run on it).
 RARER_CARDS = {
     "rocm": [("rocm,memory=1GiB,arch=gfx1030", "not_sized or long_sdpa")],

@@ -51,6 +51,9 @@ class Backend:
     pools_to_any_size = True
     # Whether torch's attention applies dropout to inputs that need no gradient.
     drops_attention_without_grad = True
+    # From so many terms in a sum, these products are wrong.
+    faulty_sum_length: int | None = None
+    faulty_products: tuple[str, ...] = ()
 
     def is_present(self) -> bool:
         raise NotImplementedError

@@ -27,6 +27,7 @@ class Generic(Backend):
     is_known_upstream = False
     # Whether some of its kernels are known to be wrong. A fix has to know before a probe may run.
     has_faulty_kernels = False
+    promotes_first_operand = True
     out_of_memory_texts: tuple[str, ...] = ("out of memory",)
 
     # Whether HF_ANYDEVICE_DEVICE names this backend, and the card that it names.
@@ -202,6 +203,7 @@ class Generic(Backend):
 class Vulkan(Generic):
     name = device_type = "vulkan"
     runtime = "torchvulkan"
+    promotes_first_operand = False
     how_to_install = "Install it with `pip install torchvulkan`; it needs torch 2.10 or later."
     how_to_get_a_device = (
         "Install the GPU's Vulkan 1.3 driver (Debian and Ubuntu: `apt install mesa-vulkan-drivers`); "

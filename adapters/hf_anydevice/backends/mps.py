@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import re
+import sys
 from typing import Literal
 
 import torch
@@ -15,7 +18,20 @@ _FUSED_BACKWARD = "aten::_scaled_dot_product_efficient_attention_backward"
 _HAS_INFERENCE_KERNEL = torch.__version__ >= "2.13"
 _FUSED_HEAD_SIZES = (32, 64, 72, 80, 96, 128, 256)
 _BACKWARD_BYTES_A_SCORE = 3 * 4  # the weights and two gradients, in float32
+_FLAT_PRODUCTS = ("mm", "addmm", "linear", "linear_backward")
 _FIRST_TORCH_WITH = {torch.float16: "2.8", torch.bfloat16: "2.6"}  # float16 waited for its loss scaler
+
+
+def _may_be_m1_or_m2() -> bool:
+    """The system is asked, since torch would start Metal to answer."""
+    name = ctypes.create_string_buffer(256)
+    if sys.platform == "darwin":
+        size = ctypes.c_size_t(len(name))
+        ctypes.CDLL(None).sysctlbyname(
+            b"machdep.cpu.brand_string", name, ctypes.byref(size), None, ctypes.c_size_t(0)
+        )
+    generation = re.match(rb"Apple M(\d+)", name.value)
+    return generation is None or int(generation[1]) <= 2
 
 
 class Mps(Backend):
@@ -33,6 +49,9 @@ class Mps(Backend):
     pools_to_any_size = torch.__version__ >= "2.16"
     drops_attention_without_grad = torch.__version__ < "2.5" or torch.__version__ >= "2.16"
     forgets_graphs_with_cache = torch.__version__ >= "2.13"
+    # pytorch/pytorch#195163. Trying it would prove nothing: it depends on what the memory held before.
+    faulty_sum_length = 32_767 if _may_be_m1_or_m2() else None
+    faulty_products = ("bmm", "baddbmm", *(_FLAT_PRODUCTS if torch.__version__ < "2.14" else ()))
 
     def is_present(self) -> bool:
         return torch.backends.mps.is_built()

@@ -19,6 +19,7 @@ from ._masks import DescribedMask, as_tensor
 
 # Up to here Metal takes its kernels for decoding.
 _FEW_QUERIES = 8
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def own(call: Call, only_tiled: bool = False) -> Tensor:
@@ -91,3 +92,23 @@ def _gives_nan(
         ones = torch.ones(1, 1, length, head_dim, dtype=dtype, device=device, requires_grad=needs_grad)
         nothing = torch.zeros(1, 1, length, length, dtype=torch.bool, device=device)
         return bool(stock(ones, ones, ones, nothing).isnan().any())
+
+
+def sees_later_keys(stock: Original, call: Call) -> bool:
+    """Before torch 2.13, Metal masks four half-precision queries alike (pytorch/pytorch#195910)."""
+    query = call.query
+    if query.ndim < 2 or call.needs_grad() or (dtype := autocast_dtype(query)) not in _HALVES:
+        return False
+    length = _FEW_QUERIES if query.shape[-2] <= _FEW_QUERIES else 8 * _FEW_QUERIES
+    return _sees_later_keys(stock, query.device, dtype, length, query.shape[-1])
+
+
+@functools.cache
+def _sees_later_keys(
+    stock: Original, device: torch.device, dtype: torch.dtype, length: int, head_dim: int
+) -> bool:
+    with unobserved():
+        values = torch.ones(1, 4, length, head_dim, dtype=dtype, device="cpu")
+        values[:, :, 0] = 0
+        values = values.to(device)
+        return bool(stock(values, values, values, None, 0.0, True)[:, :, 0].any())

@@ -28,6 +28,8 @@ def choose(call: Call, stock: Original) -> Callable[[Call], Tensor] | None:
     if reasons.get("sdpa-forward-kernel") == device.type:
         if call.dropout_p > 0 and not call.needs_grad():
             return _kernels.math
+        if is_real and call.is_causal and mask is None and _kernels.sees_later_keys(stock, call):
+            return _kernels.math
         if is_real and mask is not None and _kernels.gives_nan_for_hidden_rows(stock, call):
             return functools.partial(_kernels.with_hidden_rows_opened, stock)
     return None

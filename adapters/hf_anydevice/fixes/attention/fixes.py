@@ -34,7 +34,8 @@ def _take_sdpa(name: str, backend: Backend, patch: Patcher) -> None:
     "sdpa-forward-kernel",
     "torch",
     symptom="Attention raises on dropout when no gradient is needed, as in frozen layers or under reentrant "
-    "checkpointing, and on some releases turns left-padded batches to NaN.",
+    "checkpointing, and on some releases turns left-padded batches to NaN, or lets half-precision queries "
+    "see later tokens.",
     devices="MPS",
     versions="all",
     upstream="https://github.com/pytorch/pytorch/issues/156707",

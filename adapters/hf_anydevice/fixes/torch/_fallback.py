@@ -1,19 +1,19 @@
-"""Runs one operator on the CPU, for a device that has no kernel for it."""
+"""Runs one operator on the CPU, for a device that has no kernel for it, or a wrong one."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from ..._messages import warn_once
 from ...backends import Backend
+from . import _schemas
 
 _SERVE_EVERY_DEVICE = (
     "CompositeImplicitAutograd",
@@ -30,7 +30,7 @@ def operators_without_kernel(key: str) -> list[str]:
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
     missing = set(registered("CPU")).difference(*map(registered, (key, *_SERVE_EVERY_DEVICE)))
     names = (name.removeprefix("aten::") for name in missing if name.startswith("aten::"))
-    return [name for name in names if not _returns_view(name)]
+    return [name for name in names if not _schemas.returns_view(name)]
 
 
 @contextlib.contextmanager
@@ -44,8 +44,12 @@ def noted(name: str, why: str) -> Iterator[None]:
 
 def run_on_cpu(name: str, backend: Backend, /, *arguments: Any, **options: Any) -> Any:
     """Autograd lies above this, and reaches the backward operator, which falls back in the same way."""
-    operator = _operator(name)
-    device = torch.device(backend.device_type)
+    with noted(name.partition(".")[0], f"has no {backend.name} kernel"):
+        return call_on_cpu(_schemas.operator(name), backend, arguments, options)
+
+
+def call_on_cpu(operator: Any, backend: Backend, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    device = options.get("device") or _card_of((arguments, options), backend)
     copies: dict[int, Tensor] = {}
 
     def to_cpu(value: Any) -> Any:
@@ -60,37 +64,23 @@ def run_on_cpu(name: str, backend: Backend, /, *arguments: Any, **options: Any) 
             )
         return torch.device("cpu") if isinstance(value, torch.device) and backend.owns(value) else value
 
-    with noted(name.partition(".")[0], f"has no {backend.name} kernel"):
-        result = operator(*tree_map(to_cpu, arguments), **tree_map(to_cpu, options))
-        written = {}
-        for tensor in _written_to(operator, arguments, options):
-            copy = copies.get(id(tensor), tensor)
-            if tensor.shape != copy.shape:
-                tensor.resize_(copy.shape)
-            written[id(copy)] = tensor.copy_(copy)
+    result = operator(*tree_map(to_cpu, arguments), **tree_map(to_cpu, options))
+    given = _schemas.by_name(operator, arguments, options)
+    written = {}
+    for tensor in _schemas.tensors_in([given[name] for name in _schemas.written(operator, given)]):
+        copy = copies.get(id(tensor), tensor)
+        if tensor.shape != copy.shape:
+            tensor.resize_(copy.shape)
+        written[id(copy)] = tensor.copy_(copy)
 
-        def to_device(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            return written[id(value)] if id(value) in written else value.to(device)
+    def to_device(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return written[id(value)] if id(value) in written else value.to(device)
 
-        return tree_map(to_device, result)
-
-
-@functools.cache
-def _operator(name: str) -> Any:
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return tree_map(to_device, result)
 
 
-def _returns_view(name: str) -> bool:
-    packet, _, overload = name.partition(".")
-    returns = torch._C._get_schema(f"aten::{packet}", overload).returns
-    return any(value.alias_info is not None and not value.alias_info.is_write for value in returns)
-
-
-def _written_to(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Tensor]:
-    parameters = operator._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), arguments, strict=False)) | options
-    values = [given.get(p.name) for p in parameters if p.alias_info is not None and p.alias_info.is_write]
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+def _card_of(arguments: Any, backend: Backend) -> torch.device:
+    devices = (tensor.device for tensor in _schemas.tensors_in(arguments))
+    return next(filter(backend.owns, devices), torch.device(backend.device_type))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Patcher, fix
 from .._plugins import imported_plugin
-from ._kernels import aten_library
+from ._kernels import aten_library, override, stock_kernel
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -39,6 +40,27 @@ def avoid_faulty_kernels(torch: Any, backend: Backend, patch: Patcher) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is being overridden
             library.impl("linear", torch.ops.aten.linear.default.decompose, "AutogradPrivateUse1")
+
+
+@fix(
+    "plugin-type-promotion",
+    "torch",
+    symptom="A boolean tensor plus a number loses the booleans, and integers that are clamped to a fraction "
+    "stay integers, with no error.",
+    devices="Vulkan",
+    versions="torchvulkan 0.2.1",
+    upstream="https://github.com/zainsharief/torchvulkan",
+)
+def promote_first_operand(torch: Any, backend: Backend, patch: Patcher) -> None:
+    if imported_plugin().promotes_first_operand:
+        raise NotNeeded("this plug-in is not known to mix dtypes wrongly")
+    from . import _promotion, _schemas
+
+    library = aten_library(torch, patch)
+    for name, promoting in _promotion.KERNELS.items():
+        operator = _schemas.operator(name)
+        kernel = functools.partial(promoting, stock_kernel(operator, "PrivateUse1"))
+        override(library, operator, kernel, "PrivateUse1", with_keyset=True)
 
 
 @fix(

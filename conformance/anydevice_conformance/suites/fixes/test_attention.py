@@ -286,6 +286,18 @@ def test_sdpa_drops_the_same_weights_with_and_without_a_gradient(device: torch.d
     assert not torch.allclose(outputs[0], outputs[2], atol=0.1)
 
 
+@pytest.mark.fix("sdpa-forward-kernel")
+def test_causal_attention_in_half_precision_sees_no_later_token(device: torch.device) -> None:
+    if device.type != "mps":
+        pytest.skip("the suite `kernels` tries other devices")
+    states = torch.randn(3, 1, 4, 64, 64, generator=torch.Generator().manual_seed(0)).half()
+    out, expected = (
+        scaled_dot_product_attention(query, key, value, is_causal=True)
+        for query, key, value in (states.to(device), states.float())
+    )
+    torch.testing.assert_close(out.cpu().float(), expected, atol=0.02, rtol=0.02)
+
+
 @pytest.mark.parametrize("needs_grad", [False, True], ids=["inference", "training"])
 def test_left_padding_gives_no_nan(device: torch.device, needs_grad: bool) -> None:
     ids, model = _tiny.tokens(2, 12), _model("llama", "sdpa", head_dim=32)

@@ -51,6 +51,25 @@ def test_a_loader_asked_to_pin_gives_its_batches() -> None:
     assert [batch.tolist() for (batch,) in loader] == [[0, 1], [2, 3]]
 
 
+@pytest.mark.fix("plugin-type-promotion")
+def test_the_first_operand_is_promoted(device: torch.device) -> None:
+    def results(counts: torch.Tensor) -> list[torch.Tensor]:
+        flags = counts > 2
+        mixed = [
+            flags + counts,
+            flags + 1,
+            flags + 0.5,
+            counts + flags,
+            torch.add(flags, 2, out=counts.clone()),
+        ]
+        bounded = [counts.clamp(1.5, 3.5), counts.clamp(1, 3), counts.clamp_min(1.5), counts.clamp_max(2.5)]
+        return [result.cpu() for result in mixed + bounded]
+
+    if device.type != "vulkan":
+        pytest.skip("the suite `kernels` tries other devices")
+    torch.testing.assert_close(results(torch.arange(5).to(device)), results(torch.arange(5)))
+
+
 @pytest.mark.fix("plugin-autocast-query")
 def test_autocast_can_be_switched_off(device: torch.device) -> None:
     ones = torch.ones(2, 2, device=device)
