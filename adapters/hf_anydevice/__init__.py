@@ -5,14 +5,16 @@ Installing is enough. This module is loaded whenever Python starts, so it import
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
     from types import ModuleType
 
     import torch
 
+    from .diagnose.verifier.report import Report
     from .patching import FixStatus
 
 __version__ = "0.1.0"
-__all__ = ["activate", "attention", "deactivate", "device", "register_attention", "status"]
+__all__ = ["activate", "attention", "deactivate", "device", "register_attention", "status", "verify"]
 
 
 def activate() -> None:
@@ -45,6 +47,19 @@ def device() -> "torch.device":
     from . import backends
 
     return backends.best_device()
+
+
+def verify(*, keep_data: bool = False) -> "AbstractContextManager[Report]":
+    """Within it, each new operator call on a device is repeated on the CPU. It ends by printing its report.
+
+    The report's `faults` each have an `operator`, a `file`, a `line`, a `module`, an `error` and a `script`
+    that shows the fault. That script makes up its inputs, unless `keep_data` saves the real ones beside it.
+    """
+    import torch  # noqa: F401  # first, because its import may start the verifier too
+
+    from .diagnose.verifier.session import verifying
+
+    return verifying(keep_data)
 
 
 def register_attention() -> None:

@@ -80,12 +80,18 @@ class Activation:
     def _stop_serving(self) -> None:
         if redirect := sys.modules.get(f"{__package__}.redirect"):
             redirect.stop()  # it lies on top of the fixes
+        if on_cpu := sys.modules.get(f"{__package__}.diagnose.on_cpu"):
+            on_cpu.stop()  # and so does this
         self._served = None
         for registry in self._registries:
             registry.stop()
 
     def _follow_with_tools(self, module: str) -> None:
-        """What `hf-anydevice run` asks for through the environment, so that child processes get it too."""
+        """What is asked for through the environment, so that child processes get it too."""
+        if self._is_wanted and _variables.operators_on_cpu():
+            from .diagnose import on_cpu
+
+            on_cpu.start()
         if self._is_wanted and _variables.redirect_is_on():
             from . import backends, redirect
 
@@ -96,6 +102,10 @@ class Activation:
             from .diagnose import profiler
 
             profiler.start()
+        if "_HF_ANYDEVICE_VERIFY" in os.environ:
+            from .diagnose import verifier
+
+            verifier.start()
 
     def _skipped(self) -> set[str]:
         names = self._registry().names

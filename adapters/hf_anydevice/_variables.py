@@ -27,6 +27,10 @@ def skipped_fixes() -> set[str]:
     return set(_read("HF_ANYDEVICE_SKIP").replace("_", "-").replace(",", " ").split())
 
 
+def operators_on_cpu() -> list[str]:
+    return _read("HF_ANYDEVICE_ON_CPU").replace(",", " ").split()
+
+
 def check_skipped_fixes(known: Collection[str]) -> None:
     if unknown := sorted(skipped_fixes().difference(known)):
         raise UsageError(

@@ -1,4 +1,4 @@
-"""`hf-anydevice run`: CUDA-only code on this machine's device, and why it is slow."""
+"""`hf-anydevice run`: CUDA-only code on this machine's device, why it is slow, and which kernel is wrong."""
 
 from __future__ import annotations
 
@@ -7,24 +7,28 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from .._messages import UsageError
-from ..diagnose.profiler import VARIABLE, Request
+from ..diagnose import profiler, verifier
 
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "run",
         help="run code written for NVIDIA on this machine's device",
-        usage="%(prog)s [--profile] [--json FILE] [--trace FILE] (SCRIPT | -m MODULE) [ARG ...]",
+        usage="%(prog)s [--profile] [--json FILE] [--trace FILE] [--verify] [--keep-data] "
+        "(SCRIPT | -m MODULE) [ARG ...]",
         description="Runs a script as `python` would, with its CUDA calls sent to this machine's device.",
         allow_abbrev=False,  # or an argument of the script could be taken for the start of one of these
     )
     parser.add_argument("--profile", action="store_true", help="end with a report on what made it slow")
     parser.add_argument("--json", metavar="FILE", type=Path, help="profile, and write the report as JSON too")
     parser.add_argument("--trace", metavar="FILE", type=Path, help="profile, and write a trace for Perfetto")
+    parser.add_argument("--verify", action="store_true", help="check the device's kernels against the CPU")
+    parser.add_argument("--keep-data", action="store_true", help="verify, and save a wrong call's inputs")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, then its arguments")
     parser.set_defaults(handler=_run)
@@ -43,15 +47,32 @@ def _run(options: argparse.Namespace) -> int:
         report, trace = (_output(path, Path(program[0])) for path in (options.json, options.trace))
         if report and report == trace:
             raise UsageError("--json and --trace name the same file. Give each its own.")
-        environment[VARIABLE] = Request(os.getpid(), report, trace).dumps()
+        environment[profiler.VARIABLE] = profiler.Request(os.getpid(), report, trace).dumps()
 
-    # A new interpreter takes this one's place, so that signals, stdin and tracebacks are Python's own.
     command = [sys.executable, "-m" if options.is_module else "--", *program]
-    if os.name == "posix":
+    if options.verify or options.keep_data:
+        return _verify(command, environment, options.keep_data)
+    if os.name == "posix":  # the interpreter takes this one's place: signals and stdin are Python's own
         os.execve(sys.executable, command, environment)
-    with subprocess.Popen(command, env=environment) as child:  # Windows cannot replace a process
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the console sends Ctrl-C to the child as well
-        return child.wait()
+    return _wait_for(command, environment)
+
+
+def _verify(command: list[str], environment: dict[str, str], keep_data: bool) -> int:
+    """This process stays, because any of the script's may find a fault, and none should fail for it."""
+    with tempfile.TemporaryDirectory(prefix="hf-anydevice-") as folder:
+        request = verifier.Request(os.getpid(), str(Path.cwd()), keep_data, str(Path(folder, "fault")))
+        status = _wait_for(command, {**environment, verifier.VARIABLE: request.dumps()})
+        return status or int(Path(request.fault_mark).exists())
+
+
+def _wait_for(command: list[str], environment: dict[str, str]) -> int:
+    with subprocess.Popen(command, env=environment, close_fds=False) as child:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends Ctrl-C to the child as well
+        for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), lambda number, _: child.send_signal(number))
+        status = child.wait()
+    return status if status >= 0 else 128 - status  # as a shell tells of a signal
 
 
 def _check_script(script: str) -> None:

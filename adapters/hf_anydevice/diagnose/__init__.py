@@ -1,1 +1,1 @@
-"""Find out what is wrong or slow: the doctor, the benchmark and the profiler."""
+"""Find out what is wrong or slow: the doctor, the benchmark, the profiler and the verifier."""

@@ -1,10 +1,25 @@
-"""What the doctor and the benchmark ask of any device, whether or not a backend serves it."""
+"""What the tools ask of any device, whether or not a backend serves it."""
 
 from __future__ import annotations
 
 import torch
 
 from .. import backends
+
+
+def backend_in_use() -> backends.Backend | None:
+    """Also for a device that needs no fix. That is asked by build: asking the driver would start it."""
+    if (current := backends.current()) is not None:
+        return current
+    for device_type, is_built in (
+        ("cuda", torch.backends.cuda.is_built()),
+        ("xpu", torch.xpu._is_compiled()),
+    ):
+        if is_built:
+            backend = backends.Backend()
+            backend.name = backend.device_type = device_type
+            return backend
+    return None
 
 
 def name_of(device: torch.device) -> str:

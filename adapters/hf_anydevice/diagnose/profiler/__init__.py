@@ -13,7 +13,7 @@ VARIABLE = "_HF_ANYDEVICE_PROFILE"
 
 
 class Request(NamedTuple):
-    first_process: int
+    command_process: int
     report_path: str | None
     trace_path: str | None
 

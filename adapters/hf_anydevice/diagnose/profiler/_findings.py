@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from ._sites import Site
+from .._sites import Site
 from ._tallies import MAX_SHAPES, Place, Tallies, Tally
 
 STEADY_STEPS = 10

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ...backends import Backend
-from ._sites import Site, here
+from .._sites import Site, here
 from ._tallies import MAX_SHAPES, NEAR_STEPS, Place, Tallies
 from ._trace import Trace
 

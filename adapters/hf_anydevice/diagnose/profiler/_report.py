@@ -6,9 +6,9 @@ import collections
 import dataclasses
 import linecache
 import textwrap
-from pathlib import Path
 from typing import Any
 
+from .._sites import relative
 from ._findings import Finding
 
 VERSION = 1
@@ -41,7 +41,7 @@ class Report:
         shown = self._shortlist()
         for rank, finding in enumerate(shown, 1):
             time = "" if finding.seconds is None else f"  ({finding.seconds:.2f} s)"
-            lines += ["", f"{rank}. {finding.kind}  {_relative(finding.file)}:{finding.line}{time}"]
+            lines += ["", f"{rank}. {finding.kind}  {relative(finding.file)}:{finding.line}{time}"]
             if source := linecache.getline(finding.file, finding.line).strip():
                 lines.append(f"   | {source[:100]}")
             for sentence in (finding.summary, finding.remedy):
@@ -60,10 +60,3 @@ class Report:
             if seen[finding.kind] <= _SHOWN_OF_A_KIND:
                 shortlist.append(finding)
         return shortlist[:_SHOWN]
-
-
-def _relative(file: str) -> str:
-    try:
-        return str(Path(file).relative_to(Path.cwd()))
-    except (OSError, ValueError):  # elsewhere, or the folder is gone
-        return file

@@ -15,23 +15,24 @@ from typing import Any
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ... import backends
 from ..._messages import warn
 from ...fixes.torch import _fallback
 from ...patching import Original, Patcher
+from .._devices import backend_in_use
 from .._simulation import is_simulated
+from .._watching import hide_from_compiler, process_name, should_report
 from . import Request
 from ._findings import find
 from ._recorder import Recorder
 from ._report import Report
 from ._trace import Trace
-from ._watcher import Watcher, hide_from_compiler
+from ._watcher import Watcher
 
 
 class Session:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._backend = backends.current() or _upstream_backend()
+        self._backend = backend_in_use()
         self._trace = Trace() if request.trace_path else None
         self._recorder = Recorder(self._backend, self._trace)
         self._watcher = Watcher(self._recorder, self._trace)
@@ -43,7 +44,7 @@ class Session:
         self._watch_explicit_waits()
         _fallback.observers.append(note := functools.partial(self._recorder.note, "fallback"))
         self._patch.on_undo(lambda: _fallback.observers.remove(note))
-        hide_from_compiler()
+        hide_from_compiler(Watcher.__torch_function__)
         self._watcher.__enter__()
 
     def stop(self) -> Report:
@@ -77,15 +78,10 @@ class Session:
 
     def _finish(self) -> None:
         tallies = self._recorder.tallies
-        is_first = os.getpid() == self._request.first_process
-        is_idle = not (tallies.device_calls or tallies.places)
-        # A launcher and a helper process have nothing to tell, and would bury the workers' reports.
-        if is_idle and (not is_first or _has_started_workers()):
+        process = process_name(self._request.command_process)
+        if not should_report(process, is_idle=not (tallies.device_calls or tallies.places)):
             return
         report = self.stop()
-        process = ""
-        if not is_first:
-            process = f"rank{os.environ['RANK']}" if "RANK" in os.environ else f"pid{os.getpid()}"
         print(f"\n{report.text(process and f' ({process})')}", file=sys.stderr)
         if self._request.report_path:
             _write(self._request.report_path, process, json.dumps(report.document(), indent=2))
@@ -124,25 +120,6 @@ class Session:
             for name in ("synchronize", "empty_cache"):
                 if hasattr(module, name):
                     self._patch.around(module, name)(functools.partial(timed, name))
-
-
-def _upstream_backend() -> backends.Backend | None:
-    """For a device that needs no fix. It is asked by build, because asking the driver would start it."""
-    for device_type, is_built in (
-        ("cuda", torch.backends.cuda.is_built()),
-        ("xpu", torch.xpu._is_compiled()),
-    ):
-        if is_built:
-            backend = backends.Backend()
-            backend.name = backend.device_type = device_type
-            return backend
-    return None
-
-
-def _has_started_workers() -> bool:
-    return any(
-        name in sys.modules for name in ("torch.distributed.launcher", "multiprocessing.popen_spawn_posix")
-    )
 
 
 def _write(path: str, process: str, text: str) -> None:

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 from typing import NamedTuple
 
-from ._sites import Site
+from .._sites import Site
 
 # A call that comes back within this many steps is part of the loop; one that comes later is logging.
 NEAR_STEPS = 2

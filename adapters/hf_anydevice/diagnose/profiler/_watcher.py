@@ -8,7 +8,6 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
@@ -99,13 +98,3 @@ class _FallbackListener:
     def take(self) -> str:
         operator, self.operator = self.operator, None
         return operator or ""
-
-
-def hide_from_compiler() -> None:
-    """Between two graphs, torch.compile would try to compile the watcher itself, once for each operator."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(
-            Watcher.__torch_function__.__code__, frames._FrameExecStrategy(skip, skip)
-        )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import sys
 import sysconfig
+from pathlib import Path
+from types import FrameType
 from typing import NamedTuple
 
 # Frames that only pass a call on: the call is still their caller's.
@@ -25,8 +27,8 @@ class Site(NamedTuple):
     inside: str
 
 
-def here() -> Site:
-    frame = sys._getframe(1)
+def here(frame: FrameType | None = None) -> Site:
+    frame = frame or sys._getframe(1)
     inside = ""
     while frame.f_back is not None:
         module = str(frame.f_globals.get("__name__"))
@@ -36,6 +38,13 @@ def here() -> Site:
             inside = f"{module}:{frame.f_lineno}"
         frame = frame.f_back
     return Site(frame.f_code.co_filename, frame.f_lineno or 0, inside)
+
+
+def relative(file: str | Path) -> str:
+    try:
+        return str(Path(file).relative_to(Path.cwd()))
+    except (OSError, ValueError):  # elsewhere, or the folder is gone
+        return str(file)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,0 +1,140 @@
+"""Sees every operator call below autograd, and hands the new ones to the verifier."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..._modes import is_traced
+from ...fixes.torch import _schemas
+from ._schedule import signature
+
+if TYPE_CHECKING:
+    from .session import Verifier
+
+# Beside views: these only allocate, or answer a question about a tensor and not about its values.
+_COMPUTES_NOTHING = re.compile(
+    r"(new_)?empty.*|_efficientzerotensor|_?resize.*|set_?|_?unsafe_(view|split.*)|lift.*|_?pin_memory"
+    r"|is_(?!nonzero).*|sym_.*|_has_.*|_use_.*|_fused_sdp_choice|.*assert.*|record_stream|_linalg_check_errors"
+)
+
+
+class _Role(enum.Enum):
+    COMPUTES = enum.auto()
+    COMPUTES_NOTHING = enum.auto()
+    # Written in terms of others. Autograd takes it apart, so it arrives whole only in inference mode.
+    FORMULA = enum.auto()
+    # A collective or a library's own operator, which it may not be safe to repeat.
+    FOREIGN = enum.auto()
+
+
+class Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, verifier: Verifier) -> None:
+        super().__init__()
+        self._verifier = verifier
+        self._places = verifier.places
+        self._settled = verifier.schedule.settled
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or torch.compile would stop compiling."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Its wrapper would double the cost of a call. `hide_from_compiler` does the same for nothing."""
+        return False
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, arguments: tuple[Any, ...] = (), options: Any = None
+    ) -> Any:
+        options = options or {}
+        if self._places.is_recording:
+            self._places.record()
+        role = _role(operator)
+        if role is _Role.COMPUTES_NOTHING:
+            return operator(*arguments, **options)
+        if types and any(kind is not Tensor for kind in types):
+            # A subclass turns the call into plain ones, which come back here.
+            return operator(*arguments, **options) if is_traced() else NotImplemented
+        if role is not _Role.COMPUTES:
+            if role is _Role.FOREIGN:
+                self._verifier.leave_out(operator, (arguments, options), "are not torch's own")
+                return operator(*arguments, **options)
+            if _follows_formula(operator, (arguments, options)):
+                return self._take_apart(operator, arguments, options)
+        try:
+            key = operator, signature(arguments), signature([*options.items()]) if options else ()
+            is_settled = key in self._settled
+        except (RuntimeError, TypeError):  # a sparse or nested tensor has no strides
+            self._verifier.leave_out(operator, (arguments, options), "take sparse or nested tensors")
+            return operator(*arguments, **options)
+        run = lazy_conjugates()(operator) if arguments and _is_complex(arguments[0]) else operator
+        if is_settled:
+            return run(*arguments, **options)
+        return self._verifier.run(key, operator, run, arguments, options)
+
+    def _take_apart(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        with _autocast_as_outside(operator), self:
+            return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, **options)
+
+
+@functools.cache
+def _role(operator: Any) -> _Role:
+    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace in ("prim", "profiler"):
+        return _Role.COMPUTES_NOTHING
+    if operator.namespace != "aten":
+        return _Role.FOREIGN
+    if _COMPUTES_NOTHING.fullmatch(operator.overloadpacket.__name__):
+        return _Role.COMPUTES_NOTHING
+    if _schemas.has_kernel(operator, "CompositeImplicitAutograd"):
+        return _Role.FORMULA
+    is_view = _schemas.returns_view(operator.__name__.removesuffix(".default"))
+    return _Role.COMPUTES_NOTHING if is_view or torch.Tag.inplace_view in operator.tags else _Role.COMPUTES
+
+
+def _follows_formula(operator: Any, arguments: Any) -> bool:
+    """Not if the device has a kernel of its own for it, as MPS has for `linear`."""
+    tensors = _schemas.tensors_in(arguments)
+    if any(tensor.is_nested or tensor.layout != torch.strided for tensor in tensors):
+        return False
+    keys = {torch._C._dispatch_key_for_device(tensor.device.type) for tensor in tensors}
+    return not any(_schemas.has_kernel(operator, key) for key in keys)
+
+
+@contextlib.contextmanager
+def _autocast_as_outside(operator: Any) -> Iterator[None]:
+    """torch switches autocast off within a mode. A formula's parts need it, unless it cast for the whole."""
+    with torch._C._RestorePythonTLSSnapshot(), contextlib.ExitStack() as stack:  # type: ignore[attr-defined]
+        for key in _autocast_keys(operator):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, True))
+        yield
+
+
+@functools.cache
+def _autocast_keys(operator: Any) -> list[DispatchKey]:
+    names = [name for name in DispatchKey.__members__ if name.startswith("Autocast")]
+    return [getattr(DispatchKey, name) for name in names if _schemas.has_kernel(operator, name)]
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype.is_complex
+
+
+@contextlib.contextmanager
+def lazy_conjugates() -> Iterator[None]:
+    """torch switches those off within a mode too, and some of its own kernels count on them."""
+    allow = torch._C._SetExcludeDispatchKeyGuard
+    with allow(DispatchKey.Conjugate, False), allow(DispatchKey.Negative, False):
+        yield
