@@ -114,6 +114,7 @@ _SUITES: dict[str, Callable[[Mapping[str, Path]], list[Part]]] = {
     "accelerate": lambda checkouts: [_upstream("accelerate", _ACCELERATE_FILES, checkouts)],
     "transformers": _transformers,
     "architectures": lambda _: [_own("architectures")],
+    "kernels": lambda _: [_own("kernels")],
     "harmless": lambda _: [_own("harmless")],
 }
 

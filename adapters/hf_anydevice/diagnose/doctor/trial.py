@@ -18,6 +18,7 @@ from .machine import Machine
 # Starts each line that the child means for us: libraries print to the same stream.
 MARK = "hf-anydevice-trial:"
 IMPORT, DEVICE, COMPUTE, FIXES = "importing torch", "opening the device", "computing", "applying the fixes"
+KERNELS = "trying known faults"
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.trial_steps import main; main()"
 # The trial leaves no cache behind, stays off the network, and sees the device under its own name.
@@ -51,6 +52,9 @@ class Trial:
     built_targets: list[str] = field(default_factory=list)
     # By dtype: the largest error of a matrix product, as a share of the largest entry.
     errors: dict[str, float] = field(default_factory=dict)
+    # By known fault that was tried: each wrong call. And what to set to go round them.
+    kernels: dict[str, list[str]] = field(default_factory=dict)
+    on_cpu: str = ""
     fixes: list[dict[str, str]] = field(default_factory=list)
 
     @property

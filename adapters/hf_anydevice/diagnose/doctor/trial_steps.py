@@ -15,7 +15,7 @@ import hf_anydevice
 
 from ... import _releases, _variables
 from ..._messages import UsageError
-from .trial import COMPUTE, DEVICE, FIXES, IMPORT, MARK
+from .trial import COMPUTE, DEVICE, FIXES, IMPORT, KERNELS, MARK
 
 _LONGEST_MESSAGE = 400
 
@@ -25,8 +25,9 @@ def main() -> None:
     _report(untested=_releases.untested())
     failures: dict[str, str] = {}
     steps = {IMPORT: _import_torch, DEVICE: _open_device, COMPUTE: _compute, FIXES: _apply_fixes}
+    steps[KERNELS] = _try_known_faults  # last, since a faulty kernel may end the process
     for name, step in steps.items():
-        if IMPORT in failures or (name == COMPUTE and DEVICE in failures):
+        if IMPORT in failures or (name in (COMPUTE, KERNELS) and failures.keys() & {DEVICE, COMPUTE}):
             continue
         _report(last_step=name)
         try:
@@ -92,6 +93,24 @@ def _compute() -> None:
         product = torch.mm(*factors).cpu().double()
         errors[dtype] = ((product - expected).abs().max() / expected.abs().max()).item()
     _report(errors=errors)
+
+
+def _try_known_faults() -> None:
+    from ..verifier.known_faults import CASES, checking_every_call
+    from ..verifier.report import Report
+
+    if (device := hf_anydevice.device()).type == "cpu":
+        return
+    kernels, found = {}, Report()
+    for name, case in CASES.items():
+        # A device may lack the dtype, and an error is no silent fault.
+        with contextlib.suppress(RuntimeError, TypeError):
+            if case.is_quick:
+                with checking_every_call(device) as report:
+                    case.run(device, case.dtype)
+                kernels[name] = [f"{fault.call}: {fault.error}" for fault in report.faults]
+                found.faults += report.faults
+                _report(kernels=kernels, on_cpu=found.remedy())
 
 
 def _apply_fixes() -> None:

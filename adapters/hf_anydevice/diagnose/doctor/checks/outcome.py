@@ -10,12 +10,12 @@ from ..._simulation import is_simulated
 from ..evidence import Evidence
 from ..finding import Finding, ok, problem, warning
 from ..packages import PIP, version_of
-from ..trial import COMPUTE, DEVICE, FIXES, IMPORT, Trial
+from ..trial import COMPUTE, DEVICE, FIXES, IMPORT, KERNELS, Trial
 from . import amd, apple, cambricon
 
 # Wide enough for TF32, far too narrow for a wrong kernel.
 _LARGEST_ERROR = 0.01
-# How the start-up hook refuses a wrong HF_ANYDEVICE_SIMULATE.
+# How the start-up hook refuses a wrong HF_ANYDEVICE_SIMULATE or HF_ANYDEVICE_ON_CPU.
 _REFUSED = "status 2: hf-anydevice: "
 
 
@@ -30,6 +30,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     else:
         yield _device(trial)
         yield from _fixes(trial)
+        yield from _kernels(trial)
     yield from (_untested(package, version) for package, version in trial.untested.items())
     if missing := [name for name in ("transformers", "accelerate") if not version_of(evidence.machine, name)]:
         yield warning(
@@ -69,8 +70,10 @@ def _install_torch(evidence: Evidence) -> str:
 
 
 def _import_failure(evidence: Evidence, failure: str) -> Finding:
-    if is_simulated() and _REFUSED in failure:
-        reason = failure.partition(_REFUSED)[2]
+    reason = failure.partition(_REFUSED)[2]
+    if reason.startswith("HF_ANYDEVICE_ON_CPU"):
+        return problem("variable", reason, "unset HF_ANYDEVICE_ON_CPU")
+    if is_simulated() and reason:
         return problem("variable", f"HF_ANYDEVICE_SIMULATE: {reason}", "unset HF_ANYDEVICE_SIMULATE")
     if evidence.trial.timed_out:
         return _too_slow("torch", "torch", failure)
@@ -103,6 +106,20 @@ def _device(trial: Trial) -> Finding:
     return ok(
         "device", f"{trial.device} multiplies matrices as the CPU does, in {' and '.join(trial.errors)}."
     )
+
+
+def _kernels(trial: Trial) -> Iterator[Finding]:
+    if wrong := [call for calls in trial.kernels.values() for call in calls]:
+        message = f"{trial.device} has kernels that give wrong numbers. {' '.join(map(_sentence, wrong))}"
+        yield problem("kernels", message, *([f"export {trial.on_cpu}"] if trial.on_cpu else []))
+    if KERNELS in trial.failures:
+        yield warning(
+            "kernels",
+            f"Trying {trial.device} on known faults did not finish: {_sentence(trial.failures[KERNELS])}",
+            "hf-anydevice conformance run --suite kernels -k reported",
+        )
+    elif trial.kernels and not wrong:
+        yield ok("kernels", f"{len(trial.kernels)} calls that have been wrong on some device are right here.")
 
 
 def _fixes(trial: Trial) -> Iterator[Finding]:

@@ -15,7 +15,13 @@ from ..evidence import Evidence
 from ..finding import Finding, problem, warning
 
 _SWITCHES = ("HF_ANYDEVICE", "HF_ANYDEVICE_REDIRECT")
-_KNOWN = (*_SWITCHES, "HF_ANYDEVICE_DEVICE", "HF_ANYDEVICE_SIMULATE", "HF_ANYDEVICE_SKIP")
+_KNOWN = (
+    *_SWITCHES,
+    "HF_ANYDEVICE_DEVICE",
+    "HF_ANYDEVICE_ON_CPU",
+    "HF_ANYDEVICE_SIMULATE",
+    "HF_ANYDEVICE_SKIP",
+)
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
