@@ -149,4 +149,4 @@ def test_the_suite_kernels_fails_on_a_faulty_device_and_shows_what_the_fixes_men
     [result] = map(results.read, tmp_path.glob("*.json"))
     mended = [test.id for test in result.tests if "long-products" in test.mended_by]
     assert any("long-batched-product" in name for name in mended)
-    assert result.verdicts()[results.Verdict.UNEXPECTED_FAILURE] == 1
+    assert result.verdicts()[results.Verdict.FAILURE] == 1
