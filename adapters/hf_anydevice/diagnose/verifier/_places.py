@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import Module
 
-from ..._layers import running_modules
+from ... import _layers  # not its names: the verifier can start within this module's own import
 from .._sites import Site, here
 
 _MOST_NODES = 50_000
@@ -67,7 +67,7 @@ def _last_node() -> int:
 
 
 def _origin() -> _Origin:
-    running = running_modules()[0]
+    running = _layers.running_modules()[0]
     return _Origin(here(), tuple(map(weakref.ref, running[-1:] + running[:1])))
 
 
