@@ -120,7 +120,7 @@ def notebook_launcher(launchers: Any, backend: Backend, patch: Patcher) -> None:
         for_this_call = Patcher()
 
         @for_this_call.around(elastic_launch, "__init__")
-        def init(original: Original, self: Any, config: Any, entrypoint: Any) -> None:
+        def init(original: Original, self: Any, config: Any, entrypoint: Any, **options: Any) -> None:
             if _can_be_spawned(entrypoint):
                 config.start_method = "spawn"
             elif backend.module.is_initialized():
@@ -129,7 +129,7 @@ def notebook_launcher(launchers: Any, backend: Backend, patch: Patcher) -> None:
                     f"process cannot import {entrypoint!r}. Move the function into a module, or restart the "
                     "notebook and leave the GPU alone until the launch."
                 )
-            original(self, config, entrypoint)
+            original(self, config, entrypoint, **options)
 
         try:
             return original(*arguments, **options)
