@@ -48,7 +48,6 @@ class Mps(Backend):
     # Read in each release's binary: to try them would start the driver.
     pools_to_any_size = torch.__version__ >= "2.16"
     drops_attention_without_grad = torch.__version__ < "2.5" or torch.__version__ >= "2.16"
-    forgets_graphs_with_cache = torch.__version__ >= "2.13"
     # pytorch/pytorch#195163. Trying it would prove nothing: it depends on what the memory held before.
     faulty_sum_length = 32_767 if _may_be_m1_or_m2() else None
     faulty_products = ("bmm", "baddbmm", *(_FLAT_PRODUCTS if torch.__version__ < "2.14" else ()))
