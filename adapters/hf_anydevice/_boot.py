@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
     from ._activation import Activation
 
+# Each imports torch itself, so it is under way before any fix can ask for it to be watched.
 _LIBRARIES = ("accelerate", "transformers")
+_NEIGHBOURS = ("bitsandbytes", "diffusers", "peft", "sentence_transformers", "trl")
 # It imports torch, and until it has finished it cannot be asked for the device.
 _BACKENDS = "hf_anydevice.backends"
 
@@ -62,7 +64,7 @@ class _Watcher:
             _import_torch()  # which starts the redirect, whose finder stands behind this one
         package, dot, _ = name.partition(".")
         # By custom a device plug-in has "torch" in its name.
-        is_watched = package in _LIBRARIES or name in watched or (not dot and "torch" in name)
+        is_watched = package in _LIBRARIES + _NEIGHBOURS or name in watched or (not dot and "torch" in name)
         # Other import hooks delegate as this one does, and would come back here for ever.
         if not is_watched or name in cls._searching:
             return None

@@ -14,7 +14,13 @@ import pkgutil
 from ..patching import Fix
 
 # Packing comes before attention, which describes the masks that packing builds.
-_FOLDERS = ("torch", "accelerate", "transformers", "packing", "attention")
+_FOLDERS = (
+    "torch",
+    "accelerate",
+    "transformers",
+    "packing",
+    "attention",
+)
 
 
 def catalogue() -> list[Fix]:
