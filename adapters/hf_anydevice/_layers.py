@@ -10,6 +10,8 @@ import torch.utils.checkpoint
 from torch.nn import Module, ModuleDict, ModuleList
 from torch.nn.modules import module as every_module
 
+_KNOWN_HOOKS = ("transformers.", "hf_anydevice.")
+
 
 def running_modules() -> tuple[list[Module], int | None]:
     """Those that have been called and not returned, innermost first; and how many are within a checkpoint."""
@@ -30,12 +32,12 @@ def layer_count(running: list[Module]) -> int:
 
 
 def is_watched(module: Module) -> bool:
-    """Whether the compiler, or a hook that is not transformers' own, sees what it takes and gives."""
+    """Whether the compiler, or a hook other than transformers' and ours, sees what it takes and gives."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     hooks += [*every_module._global_forward_hooks.values(), *every_module._global_forward_pre_hooks.values()]
     if module._compiled_call_impl or hasattr(module.forward, "_torchdynamo_orig_callable"):
         return True
-    return not all(str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
+    return not all(str(getattr(hook, "__module__", "")).startswith(_KNOWN_HOOKS) for hook in hooks)
 
 
 def _parts(module: Module) -> Iterator[Module | None]:

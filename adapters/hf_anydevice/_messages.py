@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 
 # Not `warnings`: under `-W error` a notice would stop the import or the step that it is about.
 _logger = logging.getLogger("hf_anydevice")
@@ -25,3 +26,11 @@ def warn_once(message: str) -> None:
     if not was_said(message):
         _said.add(message)
         warn(message)
+
+
+def add_note(error: BaseException, message: str) -> None:
+    """The error keeps its type and text. Python 3.10 prints no notes, so there it is a warning."""
+    note = f"hf-anydevice: {message}"
+    vars(error).setdefault("__notes__", []).append(note)
+    if sys.version_info < (3, 11):
+        _logger.warning(note)

@@ -39,6 +39,7 @@ class Backend:
     pins_memory = True
     # Whether autocast exists for it at all. `why_no_autocast` answers for one dtype on this card.
     has_autocast = True
+    converts_float8 = True
     # Whether a non-blocking copy keeps its source alive until it has been read.
     copies_safely_without_blocking = True
     copies_safely_from_threads = True

@@ -25,6 +25,7 @@ class Generic(Backend):
     how_to_get_a_device = "Check that the device's driver is installed."
 
     is_known_upstream = False
+    converts_float8 = False
     # Whether some of its kernels are known to be wrong. A fix has to know before a probe may run.
     has_faulty_kernels = False
     promotes_first_operand = True

@@ -37,6 +37,7 @@ def _may_be_m1_or_m2() -> bool:
 class Mps(Backend):
     name = device_type = "mps"
     shares_host_memory = True
+    converts_float8 = False
     out_of_memory_texts = ("MPS backend out of memory", "Invalid buffer size")
     pins_memory = False
     copies_safely_without_blocking = False  # pytorch/pytorch#189690

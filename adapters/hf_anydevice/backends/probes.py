@@ -58,13 +58,17 @@ def float64(device: torch.device) -> Literal["true", "rounded", "refused"]:
 
 
 @functools.cache
-def autocast_dtypes(device: torch.device) -> list[torch.dtype]:
-    def multiplies(dtype: torch.dtype) -> bool:
+def multiplies(device: torch.device, dtype: torch.dtype) -> bool:
+    def square() -> bool:
         ones = torch.ones(2, 2, dtype=dtype, device=device)
         return (ones @ ones).tolist() == [[2, 2], [2, 2]]
 
+    return bool(_answer(square))
+
+
+def autocast_dtypes(device: torch.device) -> list[torch.dtype]:
     halves = (torch.float16, torch.bfloat16) if has_autocast() else ()
-    return [dtype for dtype in halves if _answer(functools.partial(multiplies, dtype))]
+    return [dtype for dtype in halves if multiplies(device, dtype)]
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from .. import _variables
 from .._messages import UsageError
 from ..backends import Backend
 from ..fixes.torch import _fallback, _schemas
-from ..fixes.torch._kernels import aten_library, override
+from ..fixes.torch._kernels import kernel_library, override
 from ..patching import Patcher
 from ._devices import backend_in_use
 
@@ -116,7 +116,7 @@ def _movable(family: str) -> list[str]:
 
 def _register(overloads: set[str], backend: Backend) -> None:
     key = torch._C._dispatch_key_for_device(backend.device_type)
-    library = aten_library(torch, _patch)
+    library = kernel_library(torch, _patch)
     for operator in map(_schemas.operator, sorted(overloads)):
         kernel = functools.partial(_run, operator, backend)
         override(library, operator, kernel, key)

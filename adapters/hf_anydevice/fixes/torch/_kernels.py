@@ -9,8 +9,8 @@ from typing import Any
 from ...patching import Patcher
 
 
-def aten_library(torch: Any, patch: Patcher) -> Any:
-    library = torch.library.Library("aten", "IMPL")
+def kernel_library(torch: Any, patch: Patcher, namespace: str = "aten") -> Any:
+    library = torch.library.Library(namespace, "IMPL")
     patch.on_undo(library._destroy)
     return library
 
@@ -20,7 +20,7 @@ def override(library: Any, operator: Any, kernel: Any, key: str, **options: Any)
     import torch
 
     # torch refuses a second kernel from Python. Its switch for that is missing on older releases.
-    torch.library._impls.discard(f"aten/{operator.name().removeprefix('aten::')}/{key}")
+    torch.library._impls.discard(f"{operator.name().replace('::', '/')}/{key}")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being overridden
         library.impl(operator, kernel, key, **options)

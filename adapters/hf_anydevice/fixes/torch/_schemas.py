@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 
 @functools.cache
-def operator(name: str) -> Any:
+def operator(name: str, namespace: str = "aten") -> Any:
     """For a name such as `add.Tensor`."""
     packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 def has_kernel(operator: Any, key: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Patcher, fix
-from ._kernels import aten_library, override, stock_kernel
+from ._kernels import kernel_library, override, stock_kernel
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -27,7 +27,7 @@ def long_products(torch: Any, backend: Backend, patch: Patcher) -> None:
     from ._long_sums import LongSums
 
     sums, key = LongSums(backend.faulty_sum_length), torch._C._dispatch_key_for_device(backend.device_type)
-    library = aten_library(torch, patch)
+    library = kernel_library(torch, patch)
     for name in backend.faulty_products:
         operator = _schemas.operator(name)
         # Without a kernel of its own, `linear` is made of the others.

@@ -6,7 +6,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Patcher, fix
-from ._kernels import aten_library
+from ._kernels import kernel_library
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -26,7 +26,7 @@ def missing_operators(torch: Any, backend: Backend, patch: Patcher) -> None:
     from . import _fallback
 
     key = torch._C._dispatch_key_for_device(backend.device_type)
-    library = aten_library(torch, patch)
+    library = kernel_library(torch, patch)
     for name in _fallback.operators_without_kernel(key):
         library.impl(name, functools.partial(_fallback.run_on_cpu, name, backend), key)
 
@@ -62,7 +62,7 @@ def adaptive_pooling(torch: Any, backend: Backend, patch: Patcher) -> None:
 
     # Above autograd, so that the backward runs on the CPU as well; the plain key serves inference mode.
     key = torch._C._dispatch_key_for_device(backend.device_type)
-    library = aten_library(torch, patch)
+    library = kernel_library(torch, patch)
     library.impl(operator, pool, key)
     library.impl(operator, pool, f"Autograd{key}")
 

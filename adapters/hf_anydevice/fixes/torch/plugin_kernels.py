@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Patcher, fix
 from .._plugins import imported_plugin
-from ._kernels import aten_library, override, stock_kernel
+from ._kernels import kernel_library, override, stock_kernel
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -30,7 +30,7 @@ def avoid_faulty_kernels(torch: Any, backend: Backend, patch: Patcher) -> None:
     from ...backends import probes
     from ._faulty_kernels import KERNELS
 
-    library = aten_library(torch, patch)
+    library = kernel_library(torch, patch)
     # The plug-in's kernels are those of the `out=` forms, so they stay in place and can still be called.
     for name, kernel in KERNELS.items():
         if not probes.has_kernel(name):
@@ -56,7 +56,7 @@ def promote_first_operand(torch: Any, backend: Backend, patch: Patcher) -> None:
         raise NotNeeded("this plug-in is not known to mix dtypes wrongly")
     from . import _promotion, _schemas
 
-    library = aten_library(torch, patch)
+    library = kernel_library(torch, patch)
     for name, promoting in _promotion.KERNELS.items():
         operator = _schemas.operator(name)
         kernel = functools.partial(promoting, stock_kernel(operator, "PrivateUse1"))
@@ -87,5 +87,5 @@ def keep_parameters_on_move(torch: Any, backend: Backend, patch: Patcher) -> Non
     def can_swap_data(tensor: Any, other: Any) -> bool:
         return (is_plain(tensor) and is_plain(other)) or operator.decompose(tensor, other)
 
-    library = aten_library(torch, patch)
+    library = kernel_library(torch, patch)
     library.impl(operator, can_swap_data, "PrivateUse1")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Original, Patcher, fix
 from .._plugins import DEVICES, imported_plugin
-from ._kernels import aten_library
+from ._kernels import kernel_library
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -82,7 +82,7 @@ def supply_random_state(torch: Any, backend: Backend, patch: Patcher) -> None:
             raise NotNeeded("the plug-in has no generator of its own to seed")
         generator = Reseeding(plugin)
         if hasattr(torch.library, "get_kernel"):
-            library = aten_library(torch, patch)
+            library = kernel_library(torch, patch)
             generator.precede_random_operators(library)
         functions.update(get_rng_state=generator.get_state, set_rng_state=generator.set_state)
         functions.update(get_rng_state_all=generator.get_states, set_rng_state_all=generator.set_states)

@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 VOCABULARY = 64
 
@@ -20,7 +21,7 @@ VOCABULARY = 64
 def llama(**settings: Any) -> Any:
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=VOCABULARY, **sizes | settings)
+    config = transformers.LlamaConfig(**{"vocab_size": VOCABULARY} | sizes | settings)
     return transformers.LlamaForCausalLM(config)
 
 
@@ -55,6 +56,27 @@ def trainer(model: Any, device: torch.device, folder: Path, **settings: Any) -> 
     made = arguments(device, folder, **settings)
     made._n_gpu = min(made.n_gpu, 1)  # the same batches whatever the number of cards
     return transformers.Trainer(model, made, train_dataset=samples, eval_dataset=samples[:4])
+
+
+def tokenizer(size: int = VOCABULARY) -> Any:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(size)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
+
+
+class LargestTensor(TorchDispatchMode):
+    """The most elements that any operator gives, in a tensor that has memory."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, operator: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+        result = operator(*arguments, **options or {})
+        if type(result) is torch.Tensor and not result.is_meta:
+            self.elements = max(self.elements, result.numel())
+        return result
 
 
 def weights(model: torch.nn.Module) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""bitsandbytes. No fix may import it: on ROCm, that starts the driver and spoils a later fork."""

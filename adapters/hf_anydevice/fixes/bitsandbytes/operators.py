@@ -1,0 +1,132 @@
+"""A kernel for each of bitsandbytes' operators, on every device."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from ..._messages import warn_once
+from ...patching import NotNeeded, Original, Patcher, fix
+
+if TYPE_CHECKING:
+    from ...backends import Backend
+
+_SOURCE = "https://github.com/bitsandbytes-foundation/bitsandbytes/blob/0.51.0/bitsandbytes"
+_OLDEST = "0.50"
+
+
+@fix(
+    "bitsandbytes-kernels",
+    "bitsandbytes",
+    symptom="The 8-bit and paged optimizers raise, or copy each parameter to the CPU and back at every step.",
+    devices="MPS, MLU, plug-ins",
+    versions=f"bitsandbytes {_OLDEST} and later",
+    upstream=f"{_SOURCE}/backends/default/ops.py",
+)
+def bitsandbytes_kernels(library: Any, backend: Backend, patch: Patcher) -> None:
+    _require_a_known_release()
+    if backend.poses_as_cuda:
+        raise NotNeeded("bitsandbytes has kernels for this device")
+    from . import _kernels
+
+    _kernels.add_missing(library, patch)
+
+
+@fix(
+    "bitsandbytes-without-binary",
+    "bitsandbytes.cuda_specs",
+    "bitsandbytes",
+    symptom="Where bitsandbytes has no binary for the installed ROCm, importing it prints a traceback, "
+    "and 4-bit loads and its optimizers raise.",
+    devices="ROCm",
+    versions=f"bitsandbytes {_OLDEST} and later",
+    upstream=f"{_SOURCE}/cextension.py",
+)
+def bitsandbytes_without_binary(module: Any, backend: Backend, patch: Patcher) -> None:
+    _require_a_known_release()
+    if not backend.poses_as_cuda:
+        raise NotNeeded("bitsandbytes needs no binary for this device")
+    if module.__name__ != "bitsandbytes":  # it is about to load the binary
+        logger = logging.getLogger("bitsandbytes.cextension")
+        logger.addFilter(_is_not_the_traceback)
+        patch.on_undo(lambda: logger.removeFilter(_is_not_the_traceback))
+        return
+    binary = module.cextension.lib
+    if not isinstance(binary, module.cextension.ErrorHandlerMockBNBNativeLibrary):
+        patch.retired = "bitsandbytes has a binary for this ROCm"
+        return
+    from . import _kernels
+
+    notice = (
+        f"bitsandbytes could not load its ROCm binary ({binary.error_msg.splitlines()[0]}). "
+        "Its kernels in plain torch run on the card instead: they are slower, and page nothing."
+    )
+    _kernels.add_missing(module, patch)
+    _kernels.prefer_portable("CUDA", lambda: warn_once(notice), patch)
+
+    @patch.around(module.optim.optimizer.Optimizer8bit, "get_state_buffer")
+    def unpaged(original: Original, self: Any, weight: Any, **options: Any) -> Any:
+        is_paged, self.is_paged = self.is_paged, False
+        try:
+            return original(self, weight, **options)
+        finally:
+            self.is_paged = is_paged
+
+
+@fix(
+    "bitsandbytes-uncompiled",
+    "bitsandbytes.backends.default.ops",
+    "bitsandbytes.backends.mps.ops",
+    symptom="Where torch.compile cannot serve the device, each 4-bit layer tries it again at every call, "
+    "and then takes ten times its expanded size.",
+    devices="all",
+    versions=f"bitsandbytes {_OLDEST} and later",
+    upstream=f"{_SOURCE}/backends/default/ops.py",
+)
+def bitsandbytes_uncompiled(operators: Any, backend: Backend, patch: Patcher) -> None:
+    _require_a_known_release()
+    if "mps" in operators.__name__ and backend.device_type != "mps":
+        raise NotNeeded("these kernels are for another device")
+    from . import _uncompiled
+
+    for name, function in list(vars(operators).items()):
+        is_own = getattr(function, "__module__", None) == operators.__name__
+        if is_own and (compiled := _uncompiled.compiled_form(function)):
+            patch.around(operators, name)(_uncompiled.trying_once(compiled, backend))
+
+
+@fix(
+    "bitsandbytes-8bit-moves",
+    "bitsandbytes.nn.modules",
+    symptom="An 8-bit model that is moved to another device leaves its scales behind, and raises.",
+    devices="all",
+    versions=f"bitsandbytes {_OLDEST} and later",
+    upstream=f"{_SOURCE}/nn/modules.py",
+)
+def bitsandbytes_8bit_moves(layers: Any, backend: Backend, patch: Patcher) -> None:
+    _require_a_known_release()
+
+    # A parent's `to` reaches this, and not the layer's own `to`.
+    @patch.around(layers.Linear8bitLt, "_apply")
+    def move(original: Original, self: Any, function: Any, **options: Any) -> Any:
+        result = original(self, function, **options)
+        for holder in (self.weight, self.state):
+            codes = getattr(holder, "CB", None)
+            if codes is not None and codes.device != self.weight.device and codes.dtype == self.weight.dtype:
+                holder.CB, holder.SCB = self.weight.data, holder.SCB.to(self.weight.device)
+        return result
+
+
+def _require_a_known_release() -> None:
+    """Asks the installer, since `__version__` is set after bitsandbytes has imported its parts."""
+    from importlib.metadata import version
+
+    from packaging.version import Version
+
+    if Version(version("bitsandbytes")).release < Version(_OLDEST).release:
+        raise NotNeeded(f"it builds on bitsandbytes {_OLDEST} and later: `pip install -U bitsandbytes`")
+
+
+def _is_not_the_traceback(record: logging.LogRecord) -> bool:
+    """Its cause is told when a kernel is first used: peft imports bitsandbytes for those who use none."""
+    return not record.exc_info

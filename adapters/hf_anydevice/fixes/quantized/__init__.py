@@ -1,0 +1,1 @@
+"""Quantized checkpoints: where they are loaded, and how those without a kernel stay small."""

@@ -1,0 +1,77 @@
+"""trl's two ways to save memory: offloaded activations, and a loss in tiles."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from ..._messages import warn_once
+from ...patching import NotNeeded, Original, Patcher, absent_before, fix
+from ..liger.fixes import stands_in
+
+if TYPE_CHECKING:
+    from ...backends import Backend
+
+_SOURCE = "https://github.com/huggingface/trl/blob/v1.20.0/trl"
+_OLDEST = "1.20"
+
+
+@fix(
+    "activation-offloading",
+    "trl.models.activation_offloading",
+    symptom="activation_offloading=True raises for want of streams, or copies within one memory.",
+    devices="MPS, plug-ins",
+    versions=f"trl {_OLDEST} and later",
+    upstream=f"{_SOURCE}/models/activation_offloading.py",
+)
+def activation_offloading(offloading: Any, backend: Backend, patch: Patcher) -> None:
+    if backend.is_known_upstream and not backend.shares_host_memory:
+        raise NotNeeded("this device has streams, and memory of its own")
+    absent_before("trl", _OLDEST)
+
+    @patch.around(offloading.OffloadActivations, "__init__")
+    def build(original: Original, self: Any, **options: Any) -> None:
+        options["use_streams"] = False
+        options["use_pin_memory"] &= backend.pins_memory
+        if backend.shares_host_memory:
+            warn_once(
+                f"activation offloading saves nothing on {backend.name}, where host and device share one "
+                "memory, so nothing is copied. `gradient_checkpointing=True` does save."
+            )
+            options["min_offload_size"] = sys.maxsize
+        original(self, **options)
+        self.device_module = SimpleNamespace(
+            current_stream=lambda: None, stream=contextlib.nullcontext, empty_cache=backend.empty_cache
+        )
+
+
+@fix(
+    "liger-loss-tiles",
+    "trl.trainer.utils",
+    symptom="With use_liger_kernel=True and no Triton, each tile of trl's loss takes gigabytes.",
+    devices="all, where Liger or Triton is missing",
+    versions=f"trl {_OLDEST} and later",
+    upstream=f"{_SOURCE}/kernels/chunked_logprob.py",
+)
+def liger_loss_tiles(utils: Any, backend: Backend, patch: Patcher) -> None:
+    absent_before("trl", _OLDEST)
+    from transformers import Trainer
+
+    from ..liger._chunks import rows_at_a_time
+
+    tokens = sys.modules["trl.kernels.chunked_logprob"].TOKEN_CHUNK_SIZE
+
+    def in_small_tiles(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
+        if not stands_in(self.args, backend):
+            return original(self, *arguments, **options)
+        usual = utils._CHUNKED_LOGPROB_CHUNK_SIZE
+        utils._CHUNKED_LOGPROB_CHUNK_SIZE = min(usual, rows_at_a_time(tokens, self.args.device, backend))
+        try:
+            return original(self, *arguments, **options)
+        finally:
+            utils._CHUNKED_LOGPROB_CHUNK_SIZE = usual
+
+    for name in ("train", "evaluation_loop"):
+        patch.around(Trainer, name)(in_small_tiles)

@@ -1,0 +1,205 @@
+"""Run on a simulated device by test_memory.py: what packed weights and deferred logits must not change."""
+
+import contextlib
+import copy
+import io
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.nn import functional
+from transformers import AutoModelForCausalLM
+
+import hf_anydevice
+from anydevice_conformance.suites.fixes import _checkpoints, _tiny
+from anydevice_conformance.suites.fixes.conftest import fresh_accelerate  # noqa: F401
+from hf_anydevice.fixes.liger import _chunks, _deferred, _head
+
+DEVICE = hf_anydevice.device()
+TOKENS = _tiny.tokens(2)
+
+
+def assert_close(got, expected, tolerance=1e-4):
+    torch.testing.assert_close(got, expected, rtol=10 * tolerance, atol=tolerance, check_device=False)
+
+
+def logits(model):
+    return model(TOKENS.to(model.device)).logits.detach().float()
+
+
+def is_packed(model):
+    return any(getattr(weight, "held_bytes", weight.nbytes) < weight.nbytes for weight in model.parameters())
+
+
+def in_inference_mode(model, _):
+    with torch.inference_mode():
+        return model.generate(TOKENS.to(model.device), max_new_tokens=3, do_sample=False)
+
+
+def with_each_kind_of_experts(model, _):
+    results = []
+    for kind in ("eager", "batched_mm", "grouped_mm") if "Llama" not in type(model).__name__ else ():
+        model.set_experts_implementation(kind)
+        results.append(logits(model))
+    return results
+
+
+def copied_and_converted(model, _):
+    return logits(copy.deepcopy(model).cpu().bfloat16().to(model.device).float())
+
+
+def pickled(model, _):
+    torch.save(model.state_dict(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def compiled(model, _):
+    with torch.no_grad():
+        return torch.compile(model, backend="eager")(TOKENS.to(model.device)).logits
+
+
+def with_lora(model):
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    adapted(TOKENS.to(model.device), labels=TOKENS.to(model.device)).loss.backward()
+    return adapted
+
+
+def adapter_gradients(model, _):
+    return [weight.grad for weight in with_lora(model).parameters() if weight.requires_grad]
+
+
+def merged(model, _):
+    return logits(with_lora(model).merge_and_unload())
+
+
+def trained(model, folder):
+    _tiny.trainer(model, model.device, folder, optim="adamw_torch_fused").train()
+    return logits(model)
+
+
+def saved(model, folder):
+    model.save_pretrained(folder / "again")
+    return logits(AutoModelForCausalLM.from_pretrained(folder / "again"))
+
+
+def edited(model, _):
+    *_, first, second = (
+        weight for name, weight in model.named_parameters() if name.endswith(("proj", "proj.weight"))
+    )
+    with torch.no_grad():
+        first.transpose(0, 1)[1:9].zero_()
+    second.data = second.data * 2
+    return logits(model)
+
+
+READING = [
+    in_inference_mode,
+    with_each_kind_of_experts,
+    copied_and_converted,
+    pickled,
+    compiled,
+    adapter_gradients,
+]
+
+
+@pytest.mark.parametrize("use", [*READING, merged, trained, saved, edited])
+@pytest.mark.parametrize("save", [_checkpoints.fp8, _checkpoints.fp8_experts, _checkpoints.mxfp4])
+def test_packed_weights_behave_as_expanded_ones(save, use, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(save(tmp_path)).to(DEVICE)
+    assert is_packed(model)
+    assert_close(use(model, tmp_path), use(_checkpoints.expanded(tmp_path), tmp_path))
+    assert is_packed(model) or use not in READING
+
+
+def test_packed_weights_can_be_offloaded_or_stay_on_the_cpu(tmp_path):
+    expected = logits(_checkpoints.expanded(_checkpoints.fp8(tmp_path)))
+    places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], DEVICE.type)
+    places |= {"model.layers.0": "cpu", "model.layers.1": "disk"}
+    options = {"device_map": places, "offload_folder": tmp_path / "offloaded"}
+    assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path, **options)), expected)
+    assert_close(logits(model := AutoModelForCausalLM.from_pretrained(tmp_path)), expected)
+    assert not is_packed(model)
+
+
+def shifted(logits, labels):
+    return torch.nn.CrossEntropyLoss()(logits[..., :-1, :].contiguous().view(-1, 50), labels[:, 1:].flatten())
+
+
+def masked_and_smoothed(logits, labels):
+    kept = labels > 10
+    return functional.cross_entropy(
+        logits[kept].float() * 2, labels[kept], label_smoothing=0.1, reduction="sum"
+    )
+
+
+def weighted_by_token(logits, labels):
+    losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+    return (losses * labels.flatten().clamp(min=0)).mean()
+
+
+def with_some_words_cut(logits, labels):
+    return functional.cross_entropy(logits[..., :49].flatten(0, 1), labels.flatten().clamp(max=48))
+
+
+def changed_in_place(logits, labels):
+    logits[:, 0] *= 3
+    return shifted(logits, labels)
+
+
+def with_a_second_term(logits, labels):
+    return shifted(logits, labels) + logits.logsumexp(-1).square().mean()
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        shifted,
+        masked_and_smoothed,
+        weighted_by_token,
+        with_some_words_cut,
+        changed_in_place,
+        with_a_second_term,
+    ],
+)
+def test_deferred_logits_give_the_plain_loss_and_gradients(loss, dtype):
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(8, 50).to(DEVICE), torch.randn(3, 11, 8).to(DEVICE).requires_grad_()
+    labels = torch.randint(50, (3, 11)).masked_fill(torch.rand(3, 11) < 0.3, -100).to(DEVICE)
+    inputs = [hidden, *head.parameters()]
+    with torch.autocast(DEVICE.type, dtype) if dtype else contextlib.nullcontext():
+        sample = head(hidden[:1, :1]).detach()
+        deferred = _deferred.DeferredLogits(hidden, _chunks.Head.as_now(head, sample, 4), sample)
+        got, expected = loss(deferred, labels), loss(head(hidden), labels)
+    assert (deferred._whole is None) == (loss in (shifted, masked_and_smoothed, weighted_by_token))
+    gradients = torch.autograd.grad(expected / 3, inputs)
+    for keeps_graph in (True, False):
+        results = got, torch.autograd.grad(got / 3, inputs, retain_graph=keeps_graph)
+        assert_close(results, (expected, gradients), 0.02 if dtype else 1e-5)
+
+
+def test_it_is_said_once_which_savings_are_given(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("hf_anydevice._messages._said", set())
+    _tiny.trainer(_tiny.llama(), DEVICE, tmp_path, use_liger_kernel=True).train()
+    assert caplog.text.count(_head._GIVEN) == 1
+
+    trainer = _tiny.trainer(_tiny.llama(), DEVICE, tmp_path, use_liger_kernel=True)
+    shapes = []
+    trainer.model.lm_head.register_forward_hook(lambda *call: shapes.append(call[-1].shape))
+    trainer.train()
+    assert shapes == [(2, 8, _tiny.VOCABULARY)] * 2 and "a hook watches" in caplog.text
+
+
+def test_a_masked_model_takes_the_switch_too(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    model = transformers.BertForMaskedLM(
+        transformers.BertConfig(vocab_size=_tiny.VOCABULARY, **sizes, **no_dropout)
+    )
+    losses = [
+        _tiny.trainer(copy.deepcopy(model), DEVICE, tmp_path, use_liger_kernel=is_on).train().training_loss
+        for is_on in (True, False)
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
