@@ -1,5 +1,6 @@
 """Starts the tests that need a device in an interpreter that has a simulated one."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -36,3 +37,11 @@ def test_a_loop_of_the_users_own_gets_the_note_too():
     said = run_code(code, simulate="mlu,memory=256MiB", status=1).stderr
     assert "OutOfMemoryError" in said and "logits 195.3 MiB" in said
     assert said.index("use_liger_kernel=True") < said.index("with LoRA")
+
+
+@pytest.mark.slow
+def test_no_architecture_gets_another_loss():
+    swept = run(Path(__file__).with_name("loss_sweep.py"), simulate="mps", HF_HUB_OFFLINE="1")
+    verdicts = json.loads(swept.stdout.splitlines()[-1])
+    assert not {"causal wrong", "masked wrong"} & verdicts.keys(), swept.stderr
+    assert len(verdicts["causal chunked"]) > 150
