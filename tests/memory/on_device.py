@@ -55,8 +55,11 @@ def pickled(model, _):
 
 
 def compiled(model, _):
+    torch._dynamo.reset_code_caches()
     with torch.no_grad():
-        return torch.compile(model, backend="eager")(TOKENS.to(model.device)).logits
+        return torch.compile(model, backend="aot_eager", fullgraph="Llama" in type(model).__name__)(
+            TOKENS.to(model.device)
+        ).logits
 
 
 def with_lora(model):
@@ -99,12 +102,11 @@ READING = [
     with_each_kind_of_experts,
     copied_and_converted,
     pickled,
-    compiled,
     adapter_gradients,
 ]
 
 
-@pytest.mark.parametrize("use", [*READING, merged, trained, saved, edited])
+@pytest.mark.parametrize("use", [*READING, compiled, merged, trained, saved, edited])
 @pytest.mark.parametrize("save", [_checkpoints.fp8, _checkpoints.fp8_experts, _checkpoints.mxfp4])
 def test_packed_weights_behave_as_expanded_ones(save, use, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(save(tmp_path)).to(DEVICE)
@@ -203,3 +205,17 @@ def test_a_masked_model_takes_the_switch_too(tmp_path):
         for is_on in (True, False)
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_long_attention_is_tiled_too_in_both_passes_of_a_checkpoint(tmp_path):
+    results = []
+    for is_on in (True, False):
+        settings = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "gradient_checkpointing": True}
+        model = _tiny.llama(num_attention_heads=8, num_hidden_layers=1)
+        trainer = _tiny.trainer(model, DEVICE, tmp_path, use_liger_kernel=is_on, **settings)
+        trainer.train_dataset = [{"input_ids": row, "labels": row} for row in _tiny.tokens(2, 1024)]
+        with _tiny.LargestTensor() as largest:
+            trainer.train()
+        results.append(_tiny.weights(model))
+        assert (largest.elements < 2**24) == is_on or DEVICE.type != "mps"
+    assert_close(*results)

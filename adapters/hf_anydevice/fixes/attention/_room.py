@@ -13,6 +13,7 @@ from ..._modes import unobserved
 from ...attention._autocast import autocast, autocast_dtype
 from ...attention._native import fuses
 from ...attention._tiled import total_memory
+from . import reasons
 from ._call import Call
 
 # Bytes for each score. The math kernel keeps its softmax in float32, and with dropout a mask and the
@@ -20,6 +21,8 @@ from ._call import Call
 _KEPT, _KEPT_FOR_DROPOUT, _RUNNING = 4, 5, 13
 # Below these shares of the device's memory it is not worth looking for the layers, and for the weights.
 _TINY_LAYER, _TINY_NEED = 2**-10, 2**-4
+# Scores in a layer, for a run that has asked to save memory.
+_WORTH_SAVING = 2**24
 # For each attention module, the bytes of its model's weights: a checkpoint runs it again without the model.
 _weights = WeakIdKeyDictionary()
 
@@ -30,7 +33,8 @@ def sdpa_overflows(call: Call) -> bool:
         return False
     scores = query.shape[:3].numel() * key.shape[2]
     kept = scores * (_KEPT + _KEPT_FOR_DROPOUT * bool(call.dropout_p))
-    if not _overflows(query.device, scores * _RUNNING, kept, call.needs_grad(), call.dropout_p):
+    overflows = _overflows(query.device, scores * _RUNNING, kept, call.needs_grad(), call.dropout_p)
+    if not (overflows or (scores >= _WORTH_SAVING and reasons.get("liger-loss") == query.device.type)):
         return False
     is_built = mask is None or type(mask) is Tensor
     with unobserved():

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...patching import Original, Patcher, fix, is_older
 from .. import _triton
+from ..attention import reasons
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -56,3 +57,14 @@ def liger_loss(trainer: Any, backend: Backend, patch: Patcher) -> None:
         stack.enter_context(original(self))
         Deferral(self, backend).hook(stack)
         return stack
+
+    # Liger counts on a fused attention kernel. A checkpoint attends again, so this spans the backward pass.
+    @patch.around(trainer.Trainer, "training_step")
+    def without_whole_scores(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
+        if not stands_in(self.args, backend):
+            return original(self, *arguments, **options)
+        reasons["liger-loss"] = backend.device_type
+        try:
+            return original(self, *arguments, **options)
+        finally:
+            reasons.pop("liger-loss", None)

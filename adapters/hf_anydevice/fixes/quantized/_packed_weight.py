@@ -1,7 +1,7 @@
 """A weight that looks expanded, and is expanded only for the operator that reads it.
 
-The model keeps the modules, names and shapes that stock gives it. Whatever writes to such a weight, or asks
-for its address, expands it for good.
+The model keeps the modules, names and shapes that stock gives it. Whatever writes to such a weight,
+compiles it or asks for its address expands it for good.
 """
 
 from __future__ import annotations
@@ -16,9 +16,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..._messages import warn_once
+from ...patching import calling_frame
 from ..torch._schemas import by_name, has_kernel
 
 aten = torch.ops.aten
+_COMPILER = ("torch._subclasses", "torch._dynamo", "torch._functorch", "torch._inductor")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +58,12 @@ def packed(
 
 
 def _view_of(storage: _Storage, layout: Tensor, device: torch.device) -> PackedWeight:
-    geometry = layout.shape, layout.stride(), layout.storage_offset()
-    view: Any = Tensor._make_wrapper_subclass(PackedWeight, *geometry, dtype=layout.dtype, device=device)
+    return _wrap(storage, (layout.shape, layout.stride(), layout.storage_offset()), layout.dtype, device)
+
+
+def _wrap(storage: _Storage, geometry: Any, dtype: torch.dtype, device: torch.device) -> PackedWeight:
+    shape, strides, start = geometry
+    view: Any = Tensor._make_wrapper_subclass(PackedWeight, shape, strides, start, dtype=dtype, device=device)
     view._shared = storage
     return view
 
@@ -107,7 +113,9 @@ class PackedWeight(Tensor):
         storage = self._shared
         if storage.flat is None:
             if self.device.type != "cpu":
-                warn_once("packed weights are being changed or saved, so they are expanded for good.")
+                warn_once(
+                    "packed weights are being changed, saved or compiled, so they are expanded for good."
+                )
             with torch.inference_mode(False), torch.no_grad():
                 storage.flat, storage.matrices = _joined(storage.matrices), ()
         return storage.flat.as_strided(self.shape, self.stride(), self.storage_offset())
@@ -125,11 +133,25 @@ class PackedWeight(Tensor):
         vars(torch._C.TensorBase)["data"].__set__(self, value)
         self._shared = value._shared
 
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[torch.Size, int]]:
+        """The compiler's question. It gets the expanded weight, as it does on stock."""
+        if self._shared.flat is None:
+            self._unpacked()
+        self._flat = self._shared.flat
+        return ["_flat"], (self._shared.shape, int(self.storage_offset()))
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], layout: Any, shape: Any, strides: Any) -> Tensor:
+        (whole, offset), flat = layout, parts["_flat"]
+        return _wrap(_Storage((), whole, flat), (shape, strides, offset), flat.dtype, flat.device)
+
     def data_ptr(self) -> int:
         return self._unpacked().data_ptr()
 
     def untyped_storage(self) -> Any:
-        return self._unpacked().untyped_storage()
+        # The compiler would take the weight and its inner tensor for views of each other.
+        is_traced = calling_frame().f_globals.get("__name__", "").startswith(_COMPILER)
+        return Tensor.untyped_storage(self if is_traced else self._unpacked())
 
     def tolist(self) -> Any:
         return self._value().tolist()

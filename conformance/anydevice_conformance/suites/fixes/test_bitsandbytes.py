@@ -168,7 +168,7 @@ def test_an_optimizers_state_moves_to_and_from_the_cpu(
 @pytest.mark.fix("bitsandbytes-uncompiled")
 def test_a_layer_does_not_try_the_compiler_at_every_call(device: torch.device, bitsandbytes: Any) -> None:
     """The compiler is refused here, as it is on a device that it cannot serve."""
-    attempts = []
+    attempts: list[None] = []
 
     def refuse(*_: Any, **__: Any) -> None:
         attempts.append(None)
