@@ -102,8 +102,8 @@ def multiply_in_float32() -> Any:
     return library
 
 
-def tune(folder: str, is_recipe: bool, uses_trl: bool) -> tuple[float, float]:
-    """GB at the peak of loading and two steps, and GB of the loaded weights."""
+def tune(folder: str, is_recipe: bool, uses_trl: bool) -> tuple[float, float, float]:
+    """GB at the peak of two steps, at the peak of loading, and of the loaded weights."""
     import datasets
     import peft
     import trl
@@ -119,7 +119,8 @@ def tune(folder: str, is_recipe: bool, uses_trl: bool) -> tuple[float, float]:
     )
     loading = {"quantization_config": four_bits} if is_recipe else {"device_map": device.device_type}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **loading)
-    weights = device.allocated_memory()
+    loading_peak, weights = device.peak_memory(), device.allocated_memory()
+    device.reset_peak_memory()
     lora = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
     # The first step is there to make the optimizer's state, so it is short.
     tokens = [torch.randint(3, model.config.vocab_size, (length,)).tolist() for length in (8, TOKENS)]
@@ -136,13 +137,13 @@ def tune(folder: str, is_recipe: bool, uses_trl: bool) -> tuple[float, float]:
         arguments = transformers.TrainingArguments(folder, **settings)
         trainer = transformers.Trainer(peft.get_peft_model(model, lora), arguments, train_dataset=data)
     trainer.train()
-    return device.peak_memory() / GB, weights / GB
+    return device.peak_memory() / GB, loading_peak / GB, weights / GB
 
 
 def recipe(folder: str) -> Iterator[Row]:
     apart(False, save_llama, folder, LLAMA_1B, 16)
     for uses_trl, name in ((False, "Trainer"), (True, "SFTTrainer")):
-        stock, ours = (apart(side, tune, folder, side, uses_trl)[0] for side in (False, True))
+        stock, ours = (max(apart(side, tune, folder, side, uses_trl)) for side in (False, True))
         yield f"Llama 3.2 1B's shape, {name}, GB", stock, ours, 0.25
 
 
@@ -151,10 +152,10 @@ def eight_billion(folder: str) -> Iterator[Row]:
     for layers in (2, 4):
         apart(False, save_llama, folder, LLAMA_8B, layers)
         measured.append(apart(True, tune, folder, True, True))
-        yield f"Llama 3.1 8B's shape, {layers} layers, GB", None, measured[-1][0], None
-    peak, weights = (two + (four - two) / 2 * 30 for two, four in zip(*measured, strict=True))
-    yield "Worked out for 32 layers, GB", None, peak, 8
-    yield "Of that, the loaded weights, GB", None, weights, None
+        yield f"Llama 3.1 8B's shape, {layers} layers, training, GB", None, measured[-1][0], None
+    # Each on its own: with few layers the peak is in loading, which grows more slowly.
+    for name, two, four in zip(("training", "loading", "weights"), *measured, strict=True):
+        yield f"Worked out for 32 layers, {name}, GB", None, two + (four - two) / 2 * 30, 8
 
 
 def main() -> int:
