@@ -68,8 +68,8 @@ def test_a_step_is_the_plain_one_without_whole_logits(
 def test_predictions_still_get_their_logits(device: torch.device, tmp_path: Path) -> None:
     trainer = _tiny.trainer(_tiny.llama(), device, tmp_path, use_liger_kernel=True)
     loss, predicted = trainer.evaluate()["eval_loss"], trainer.predict(trainer.eval_dataset).predictions
-    tokens = _tiny.tokens(16)[:4]
-    expected = _tiny.llama()(tokens, labels=tokens)
-    assert loss == pytest.approx(expected.loss.item(), rel=1e-4)
-    torch.testing.assert_close(torch.from_numpy(predicted), expected.logits, rtol=1e-3, atol=1e-4)
+    plain = _tiny.trainer(_tiny.llama(), device, tmp_path)
+    assert loss == pytest.approx(plain.evaluate()["eval_loss"], rel=1e-4)
+    expected = _tiny.llama()(_tiny.tokens(16)[:4]).logits
+    torch.testing.assert_close(torch.from_numpy(predicted), expected, rtol=1e-3, atol=1e-4)
     assert not trainer.model._forward_pre_hooks and not trainer.model.lm_head._forward_hooks
