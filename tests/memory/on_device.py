@@ -219,3 +219,11 @@ def test_long_attention_is_tiled_too_in_both_passes_of_a_checkpoint(tmp_path):
         results.append(_tiny.weights(model))
         assert (largest.elements < 2**24) == is_on or DEVICE.type != "mps"
     assert_close(*results)
+
+
+@pytest.mark.parametrize("save", [_checkpoints.fp8, _checkpoints.mxfp4])
+def test_a_device_map_counts_the_packed_size(save, tmp_path):
+    expanded = _checkpoints.expanded(save(tmp_path)).get_memory_footprint()
+    room = {"mps" if DEVICE.type == "mps" else 0: int(0.9 * expanded), "cpu": 2**30}
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="auto", max_memory=room)
+    assert {weight.device.type for weight in model.parameters()} == {DEVICE.type}

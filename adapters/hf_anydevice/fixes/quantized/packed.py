@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
@@ -21,7 +20,6 @@ _STAYS_PACKED = "_hf_anydevice_stays_packed"
 @fix(
     "fp8-packed",
     "transformers.quantizers.quantizer_finegrained_fp8",
-    "transformers.integrations.finegrained_fp8",
     symptom="An FP8 checkpoint raises, or is expanded on load to twice its size.",
     devices="all, where Triton or the kernels package is missing",
     versions=f"transformers {_OLDEST} and later",
@@ -29,23 +27,13 @@ _STAYS_PACKED = "_hf_anydevice_stays_packed"
 )
 def fp8_packed(module: Any, backend: Backend, patch: Patcher) -> None:
     absent_before("transformers", _OLDEST)
-    if ".quantizers." in module.__name__:
-        _convert_on_the_host(module.FineGrainedFP8HfQuantizer, backend, patch)
-        return _keep_packed(module.FineGrainedFP8HfQuantizer, "FP8", _fp8_bytes, backend, patch)
-    from . import _formats
-
-    @patch.around(module.Fp8Dequantize, "_dequantize_one")
-    def pack(original: Original, self: Any, values: Any, scales: Any, output_dtype: Any) -> Any:
-        dequantize = functools.partial(original, self)
-        if output_dtype and hasattr(self.hf_quantizer, _STAYS_PACKED) and _formats.is_fp8(values, scales):
-            return _formats.fp8(dequantize, values, scales, output_dtype)
-        return dequantize(values, scales, output_dtype=output_dtype)
+    _convert_on_the_host(module.FineGrainedFP8HfQuantizer, backend, patch)
+    _keep_packed(module, module.FineGrainedFP8HfQuantizer, "FP8", backend, patch)
 
 
 @fix(
     "mxfp4-packed",
     "transformers.quantizers.quantizer_mxfp4",
-    "transformers.integrations.mxfp4",
     symptom="An MXFP4 checkpoint is expanded on load to four times its size.",
     devices="all, where Triton or the kernels package is missing",
     versions=f"transformers {_OLDEST} and later",
@@ -53,24 +41,18 @@ def fp8_packed(module: Any, backend: Backend, patch: Patcher) -> None:
 )
 def mxfp4_packed(module: Any, backend: Backend, patch: Patcher) -> None:
     absent_before("transformers", _OLDEST)
-    if ".quantizers." in module.__name__:
-        return _keep_packed(module.Mxfp4HfQuantizer, "MXFP4", _mxfp4_bytes, backend, patch)
-    from . import _formats
-
-    @patch.around(module.Mxfp4Dequantize, "convert")
-    def pack(original: Original, self: Any, inputs: dict[str, Any], **options: Any) -> Any:
-        if not hasattr(self.hf_quantizer, _STAYS_PACKED):
-            return original(self, inputs, **options)
-        name = options["full_layer_name"]
-        parts = (inputs[f"{name.rpartition('.')[2]}_{part}"] for part in ("blocks", "scales"))
-        blocks, scales = (part[0] if isinstance(part, list) else part for part in parts)
-        dtype = options["model"].get_parameter(name).dtype
-        return {name: _formats.mxfp4(module.convert_moe_packed_tensors, blocks, scales, dtype)}
+    _keep_packed(module, module.Mxfp4HfQuantizer, "MXFP4", backend, patch)
 
 
-def _keep_packed(
-    quantizer: Any, name: str, element_size: Callable[..., float | None], backend: Backend, patch: Patcher
-) -> None:
+def _keep_packed(module: Any, quantizer: Any, name: str, backend: Backend, patch: Patcher) -> None:
+    @functools.cache
+    def take_over_loading() -> Any:
+        """At the first such checkpoint, since transformers imports that code no sooner."""
+        from ._formats import FORMATS
+
+        FORMATS[name].take_over_loading(lambda quantizer: hasattr(quantizer, _STAYS_PACKED), patch)
+        return FORMATS[name]
+
     @patch.around(quantizer, "validate_environment")
     def decide(original: Original, self: Any, *arguments: Any, **options: Any) -> None:
         config = self.quantization_config
@@ -81,6 +63,7 @@ def _keep_packed(
             original(self, *arguments, **options)  # which may yet find the card too old
         if config.dequantize or not has_kernels:
             config.dequantize = True
+            take_over_loading()
             setattr(self, _STAYS_PACKED, True)
             warn_once(
                 f"{backend.name} has no {name} kernels here, so the weights stay packed on the device and "
@@ -89,9 +72,10 @@ def _keep_packed(
             )
 
     # Device maps and the allocator's warm-up go by this.
-    @patch.around(quantizer, "param_element_size")
+    @patch.around(module.HfQuantizer, "param_element_size")
     def packed_size(original: Original, self: Any, model: Any, name: str, weight: Any) -> float:
-        size = element_size(self, model, name, weight) if hasattr(self, _STAYS_PACKED) else None
+        is_ours = isinstance(self, quantizer) and hasattr(self, _STAYS_PACKED)
+        size = is_ours and take_over_loading().element_size(self, model, name, weight)
         return size or original(self, model, name, weight)
 
 
@@ -107,21 +91,3 @@ def _convert_on_the_host(quantizer: Any, backend: Backend, patch: Patcher) -> No
             ):
                 conversion.force_cpu = True
         return conversions
-
-
-def _fp8_bytes(quantizer: Any, model: Any, name: str, weight: Any) -> float | None:
-    import torch
-    from transformers.quantizers.quantizers_utils import should_convert_module
-
-    owner = name.rpartition(".")[0]
-    is_matrix = weight.ndim == 2 and isinstance(model.get_submodule(owner), torch.nn.Linear)
-    is_experts = weight.ndim == 3 and owner.endswith("experts")
-    return (
-        1
-        if (is_matrix or is_experts) and should_convert_module(owner, quantizer.modules_to_not_convert)
-        else None
-    )
-
-
-def _mxfp4_bytes(quantizer: Any, model: Any, name: str, weight: Any) -> float | None:
-    return 17 / 32 if name.endswith(("experts.gate_up_proj", "experts.down_proj")) else None

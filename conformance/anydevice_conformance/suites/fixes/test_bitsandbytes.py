@@ -109,15 +109,16 @@ def test_8_bits_without_float16_are_refused_or_announced(
 
 
 @pytest.mark.fix("bitsandbytes-8bit-moves")
-def test_an_int8_model_moves_before_and_after_use(
+def test_an_8bit_model_moves_before_and_after_use(
     device: torch.device, tmp_path: Path, bitsandbytes: Any
 ) -> None:
-    model = _load(tmp_path, "int8", device_map="cpu")
-    on_device = _logits(torch.nn.Module.to(model, device))
-    _assert_near(on_device, _logits(torch.nn.Module.to(model, _CPU)))
+    model = torch.nn.Module.to(_load(tmp_path, "int8", device_map="cpu"), device)
+    assert model.model.layers[0].mlp.up_proj.weight.SCB.device == device
+    if _has_float16(device):
+        _assert_near(_logits(model), _logits(torch.nn.Module.to(model, _CPU)))
 
 
-@pytest.mark.fix("quantized-load-device", "bitsandbytes-kernels")
+@pytest.mark.fix("quantized-load-device")
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
 def test_qlora_trains_resumes_and_merges(
     device: torch.device, tmp_path: Path, bitsandbytes: Any, kind: str
@@ -162,7 +163,7 @@ def test_an_optimizers_state_moves_to_and_from_the_cpu(
 
     _assert_near(moved_by(device, _CPU, device), moved_by(_CPU, _CPU, _CPU), 0.01)
     said = capfd.readouterr().err + "".join(str(warning.message) for warning in recwarn)
-    assert "fall back" not in said and "fallback" not in said
+    assert "optimizer_update" not in said  # a fallback to the CPU names the operator
 
 
 @pytest.mark.fix("bitsandbytes-uncompiled")
