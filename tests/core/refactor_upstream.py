@@ -38,7 +38,7 @@ def places_of(fix):
                 value for name, value in vars(module).items() if name in words and inspect.isclass(value)
             ]
             for owner in (module, *(cls for cls in classes if cls.__module__ == module.__name__)):
-                names = words.intersection(vars(owner)).difference(["__name__", "__module__"])
+                names = words.intersection(vars(owner)).difference(["__name__", "__module__", "__dict__"])
                 yield from ((owner, name) for name in sorted(names))
 
 
