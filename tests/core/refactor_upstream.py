@@ -21,6 +21,7 @@ def state_of(fix):
     from hf_anydevice import backends
 
     wanted = {*fix.waits_for, "accelerate", "transformers", "transformers.models.auto", "torch"}
+    wanted |= {module.partition(".")[0] for module in fix.waits_for}
     registry = Registry([fix], wanted.intersection(sys.modules).__contains__)
     registry.start(backends.current(), ())
     try:
