@@ -178,6 +178,7 @@ def test_a_layer_does_not_try_the_compiler_at_every_call(device: torch.device, b
     layer = bitsandbytes.nn.Linear4bit(2048, 1100, quant_type="nf4")
     on_cpu, inputs = copy.deepcopy(layer).to("cpu"), torch.randn(2, 2048)
     layer = layer.to(device)
+    torch._dynamo.reset_code_caches()  # what earlier checks compiled would serve this call
     with torch.compiler.set_stance(force_backend=refuse):
         layer(inputs.to(device))
         at_first = len(attempts)
