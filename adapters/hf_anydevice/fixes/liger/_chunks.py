@@ -14,6 +14,7 @@ from torch.nn import Linear, Module, functional
 from torch.utils.checkpoint import checkpoint
 
 from ..._modes import is_ordinary
+from ...attention._autocast import autocast_is_on
 from ...backends import Backend
 
 Step = Callable[[Tensor], Tensor]
@@ -44,10 +45,10 @@ class Head:
 
     @classmethod
     def as_now(cls, module: Module, sample: Tensor, rows: int) -> Head:
-        kind, autocast = sample.device.type, contextlib.nullcontext
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            mixed = functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind))
-            return cls(module, sample.dtype, rows, mixed, torch.is_grad_enabled())
+        kind = sample.device.type
+        autocast: Any = contextlib.nullcontext
+        if autocast_is_on(sample.device):
+            autocast = functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind))
         return cls(module, sample.dtype, rows, autocast, torch.is_grad_enabled())
 
     def then(self, step: Step) -> Head:

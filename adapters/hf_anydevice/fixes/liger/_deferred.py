@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from ..._messages import warn_once
+from ...attention._autocast import autocast_is_on
 from . import _chunks
 
 _DESCRIPTIONS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_floating_point", "__len__"}
@@ -90,10 +91,7 @@ class DeferredLogits(Tensor):
             return None
         options = {name: given[name] for name in ("reduction", "ignore_index", "label_smoothing")}
         loss = _chunks.cross_entropy(self._head, self._hidden, given["target"], **options)
-        is_mixed = torch.amp.is_autocast_available(self.device.type) and torch.is_autocast_enabled(
-            self.device.type
-        )
-        return loss if is_mixed else loss.to(self.dtype)
+        return loss if autocast_is_on(self.device) else loss.to(self.dtype)
 
 
 def _is_the_same_for_each_row(operand: object) -> bool:

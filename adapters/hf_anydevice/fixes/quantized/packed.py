@@ -56,9 +56,9 @@ def _keep_packed(module: Any, quantizer: Any, name: str, backend: Backend, patch
     @patch.around(quantizer, "validate_environment")
     def decide(original: Original, self: Any, *arguments: Any, **options: Any) -> None:
         config = self.quantization_config
-        has_kernels = _triton.serves("kernels", backend.device_type)
         if config.dequantize or not self.pre_quantized or not backend.is_available():
             return original(self, *arguments, **options)
+        has_kernels = _triton.serves("kernels", backend.device_type)
         if has_kernels:
             original(self, *arguments, **options)  # which may yet find the card too old
         if config.dequantize or not has_kernels:
