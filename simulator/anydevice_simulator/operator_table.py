@@ -35,7 +35,12 @@ def lacking(key: str) -> set[str]:
         keys = {*own, *(table[delegate][0] if delegate else ())}
         if "CPU" in keys and key not in keys and not any(other.startswith("Composite") for other in keys):
             names.add(name)
-    return names - native.with_kernel_for(key)  # torch registers a few kernels from Python
+    from_python = native.with_kernel_for(key)  # torch registers a few kernels there
+    return names - from_python - delegating_to(from_python)
+
+
+def having(key: str) -> set[str]:
+    return {name for name, (keys, _) in _table().items() if key in keys}
 
 
 def delegating_to(names: set[str]) -> set[str]:

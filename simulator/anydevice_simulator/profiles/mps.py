@@ -10,7 +10,17 @@ import time
 import torch
 from torch import Tensor
 
-from .. import accelerator_kernels, cards, collectives, generators, operator_table, releases, routing, storage
+from .. import (
+    accelerator_kernels,
+    cards,
+    collectives,
+    generators,
+    operator_table,
+    releases,
+    routing,
+    sparse,
+    storage,
+)
 from ..native import assign, ops
 from ..settings import Settings
 from . import mps_attention, mps_products
@@ -51,6 +61,7 @@ def install(settings: Settings) -> None:
     routing.route_as_absent(_ALWAYS_FALL_BACK & lacking, _FALLS_BACK)
     if torch.__version__ < "2.5":  # the CPU's kernel refuses to see an MPS tensor, so it is given a mirror
         ops.route_to_host(["aten::as_strided"], "", False)
+    sparse.install("MPS")
     mps_attention.install(settings)
     if settings.m1:
         mps_products.install()

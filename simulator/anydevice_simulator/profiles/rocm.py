@@ -24,6 +24,7 @@ from .. import (
     releases,
     routing,
     sdpa,
+    sparse,
     storage,
     streams,
 )
@@ -78,6 +79,7 @@ def install(settings: Settings) -> None:
 
     routing.route_all_but("CUDA", operator_table.lacking("CUDA"), accelerator_kernels.CUDA_KERNELS, None)
     routing.route_formulas("CUDA", accelerator_kernels.RECURRENT_FORMULAS)
+    sparse.install("CUDA")
     _install_attention(arch)
     collectives.install_nccl()
     storage.install("cuda")
