@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from hf_anydevice.fixes import catalogue
+from hf_anydevice._catalogue import catalogue
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "fixes.md"
 INTRODUCTION = """\

@@ -117,7 +117,7 @@ class Activation:
 
     def _registry(self) -> Registry:
         if not self._registries:
-            from .fixes import catalogue
+            from ._catalogue import catalogue
             from .patching import Registry
 
             fixes = catalogue()

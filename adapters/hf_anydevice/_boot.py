@@ -5,7 +5,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterable, Sequence
     from importlib.abc import Loader
     from importlib.machinery import ModuleSpec
     from types import ModuleType
@@ -43,12 +43,44 @@ def activation() -> "Activation":
     if not _activations:
         from ._activation import Activation
 
-        _activations.append(Activation(is_imported, watched.update))
+        _activations.append(Activation(is_imported, _watch))
     return _activations[0]  # the same for two threads that each made one
 
 
 def is_imported(name: str) -> bool:
     return sys.modules.get(name) is not None and name not in loading
+
+
+def _is_watched(name: str) -> bool:
+    package, dot, _ = name.partition(".")
+    # By custom a device plug-in has "torch" in its name.
+    return package in _LIBRARIES + _NEIGHBOURS or name in watched or (not dot and "torch" in name)
+
+
+def _watch(names: "Iterable[str]") -> None:
+    for name in names:
+        if not _is_watched(name):
+            spec = getattr(sys.modules.get(name), "__spec__", None)
+            if spec is not None and getattr(spec, "_initializing", False):
+                _report_when_done(spec)
+        watched.add(name)
+
+
+def _report_when_done(spec: "ModuleSpec") -> None:
+    """For a module that is importing torch, and so began unwatched. Python clears this flag as it ends."""
+    own_class = type(spec)
+
+    def finish(spec: "ModuleSpec", is_running: bool) -> None:
+        spec.__class__ = own_class
+        vars(spec)["_initializing"] = is_running
+        loading.discard(spec.name)
+        if is_imported(spec.name):
+            activation().on_import(spec.name)
+
+    loading.add(spec.name)
+    spec.__class__ = type(
+        own_class.__name__, (own_class,), {"_initializing": property(lambda _: True, finish)}
+    )
 
 
 class _Watcher:
@@ -62,11 +94,8 @@ class _Watcher:
     ) -> "ModuleSpec | None":
         if name == "flash_attn" and os.environ.get("HF_ANYDEVICE_REDIRECT"):
             _import_torch()  # which starts the redirect, whose finder stands behind this one
-        package, dot, _ = name.partition(".")
-        # By custom a device plug-in has "torch" in its name.
-        is_watched = package in _LIBRARIES + _NEIGHBOURS or name in watched or (not dot and "torch" in name)
         # Other import hooks delegate as this one does, and would come back here for ever.
-        if not is_watched or name in cls._searching:
+        if not _is_watched(name) or name in cls._searching:
             return None
         cls._searching.add(name)
         try:

@@ -14,6 +14,10 @@ class UsageError(ValueError):
     """A wrong name or value. Its text says what would be right, and is shown without a traceback."""
 
 
+class NeedsNvidia(RuntimeError, AssertionError):
+    """Both, because code that probes for CUDA expects one or the other from a torch without it."""
+
+
 def warn(message: str) -> None:
     _logger.warning("hf-anydevice: %s", message)
 

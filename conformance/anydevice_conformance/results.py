@@ -21,7 +21,7 @@ Mode = Literal["cpu", "stock", "patched"]
 MODES: tuple[Mode, ...] = ("cpu", "stock", "patched")
 
 # Their tests were not written for this package, so one may fail on any device.
-_SUITES_EXCUSED_BY_CPU = ("accelerate", "architectures", "kernels", "transformers")
+_SUITES_EXCUSED_BY_CPU = ("accelerate", "architectures", "diffusers", "kernels", "peft", "transformers")
 # It describes the bare runtime, which some fixes change on purpose.
 STOCK_ONLY_SUITE = "runtime"
 

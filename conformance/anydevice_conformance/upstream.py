@@ -20,7 +20,7 @@ import platformdirs
 
 from .errors import ConformanceError
 
-LIBRARIES = ("accelerate", "transformers")
+LIBRARIES = ("accelerate", "diffusers", "peft", "transformers")
 _INDEX = "https://pypi.org/simple"
 _MAX_BYTES = 256 * 2**20
 
@@ -41,7 +41,7 @@ def by_library(checkouts: Sequence[Path]) -> dict[str, Path]:
         libraries = [name for name in LIBRARIES if (checkout / "src" / name / "__init__.py").is_file()]
         if not libraries or not (checkout / "tests").is_dir():
             raise ConformanceError(
-                f"{checkout} is no checkout of accelerate or transformers. "
+                f"{checkout} is no checkout of {', '.join(LIBRARIES[:-1])} or {LIBRARIES[-1]}. "
                 "Name the folder with src and tests."
             )
         found[libraries[0]] = checkout.resolve()
@@ -79,6 +79,8 @@ def fetch(library: str, index: str = _INDEX) -> Path:
                 f"  git clone --depth 1 --branch v{version} https://github.com/huggingface/{library}\n"
                 f"  hf-anydevice conformance run --suite {library} --checkout {library}"
             ) from None
+    if library == "peft":  # its tests import each other, and its sdist leaves this out
+        (folder / "tests" / "__init__.py").touch()
     return folder
 
 
@@ -113,7 +115,7 @@ def _download(index: str, library: str, version: str) -> bytes:
     page = f"{index}/{library}/"
     listing = msgspec.json.decode(_get(page, "application/vnd.pypi.simple.v1+json"), type=_Project)
     for file in listing.files:
-        if file.filename == f"{library}-{version}.tar.gz":
+        if file.filename == f"{library.replace('-', '_')}-{version}.tar.gz":
             archive = _get(urllib.parse.urljoin(page, file.url), "*/*")
             if hashlib.sha256(archive).hexdigest() != file.hashes.get("sha256"):
                 raise ValueError("the download does not match its checksum")

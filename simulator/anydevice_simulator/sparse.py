@@ -25,6 +25,8 @@ def install(key: str) -> None:
     names = operator_table.having(f"Sparse{key}") & native.with_kernel_for("SparseCPU")
     runners = {name: _run_in_place if name in _WITHOUT_ARITHMETIC else _run_on_host for name in names}
     native.register({name: functools.partial(run, name) for name, run in runners.items()}, f"Sparse{key}")
+    for name in operator_table.having(key) & {"_to_sparse", "_to_sparse.sparse_dim"}:
+        native.replace(_operator(name), functools.partial(_run_on_host, name), key)
 
 
 def _operator(name: str) -> Any:
@@ -46,8 +48,12 @@ def _run_on_host(name: str, /, *arguments: Any, **options: Any) -> Any:
     arguments, options = tree_map(lambda value: copies.get(id(value), value), (arguments, options))
 
     def back(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value.layout not in (torch.strided, torch.sparse_coo):
+            raise NotImplementedError("The simulated device holds no compressed sparse tensors")
         if id(value) not in given:
-            return value.to(*devices) if isinstance(value, Tensor) else value
+            return value.to(next(iter(devices)))
         written = given[id(value)]
         return (written if written.is_sparse else written.resize_(value.shape)).copy_(value)
 

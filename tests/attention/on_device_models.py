@@ -135,8 +135,3 @@ def test_remote_code_that_imports_it_in_a_second_file(tmp_path):
     assert model.kernel() is hf_anydevice.attention.flash_attn_func
     with pytest.raises(ImportError):
         import flash_attn  # noqa: F401
-
-
-def test_remote_code_that_wants_more_than_attention_is_told_what_there_is(tmp_path):
-    with pytest.raises(ImportError, match=r"flash_attn\.ops\.fused_dense.*stands in only for"):
-        remote_model(tmp_path, "from flash_attn.ops.fused_dense import FusedDense")

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hf_anydevice import attention
+from hf_anydevice._stand_ins import modules
 from hf_anydevice.attention import bert_padding, flash_attn_func, force_kernel
-from hf_anydevice.attention._stand_in import flash_attn_modules
 
 TAIL = "dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs"
 LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
@@ -128,7 +128,7 @@ def test_padding_helpers_undo_each_other(device):
 
 
 def test_the_stand_in_turns_each_packed_sequence_from_its_own_offset():
-    turn = flash_attn_modules()["flash_attn"].layers.rotary.apply_rotary_emb
+    turn = modules("flash_attn")["flash_attn"].layers.rotary.apply_rotary_emb
     angles = torch.arange(9.0)[:, None]
     x = torch.tensor([1.0, 0.0]).expand(5, 1, 2)
     bounds, offsets = torch.tensor([0, 2, 5]), torch.tensor([4, 0])

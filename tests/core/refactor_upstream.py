@@ -12,8 +12,8 @@ import re
 import sys
 
 import hf_anydevice
+from hf_anydevice._catalogue import catalogue
 from hf_anydevice.cli.fixes import _import_libraries
-from hf_anydevice.fixes import catalogue
 from hf_anydevice.patching import Registry
 
 

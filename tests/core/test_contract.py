@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_anydevice.fixes import catalogue
+from hf_anydevice._catalogue import catalogue
 from interpreters import run, run_code
 
 SCRIPT = Path(__file__).with_name("contract_script.py")

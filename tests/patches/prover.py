@@ -16,7 +16,7 @@ from _pytest.mark import KeywordMatcher
 from _pytest.mark.expression import Expression
 
 import hf_anydevice
-from hf_anydevice.fixes import catalogue
+from hf_anydevice._catalogue import catalogue
 
 
 class Recorder:
@@ -71,7 +71,7 @@ def main(request):
         "checks_with_fixes": run_pytest(fix_of, *ours),
         "states": {status.name: status.state for status in hf_anydevice.status()},
         "files": {
-            name: importlib.import_module(name).__file__ for name in ("torch", "accelerate", "transformers")
+            name: importlib.import_module(name.replace("-", "_")).__file__ for name in request["libraries"]
         },
     }
 

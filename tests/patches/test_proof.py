@@ -16,17 +16,18 @@ import pytest
 import ruff
 
 from anydevice_conformance import upstream
+from anydevice_conformance.runner.targets import installed_version
 from hf_anydevice import cli
 from hf_anydevice._patches.catalogue import LANDMARKS, series
 from interpreters import run
 
 PATCHES = series()
 PROOFS = [(patch, device) for patch in PATCHES for device in patch.proven_on]
-IN_CI = {"out-of-memory-errors"}
+IN_CI = {"accelerate", "transformers", "out-of-memory-errors"}
 # The other fixes cannot see their gap without starting the device, so they wait for a release to be named.
 RETIRED_BY_A_PROBE = {"autocast-queries", "out-of-memory-errors", "tensor-parallel-backend"}
 # The folder to put on the path, where it is not `src`.
-IMPORT_ROOTS = {"torch": "."}
+IMPORT_ROOTS = {"torch": ".", "sentence-transformers": "."}
 # torch's wheel does not carry its lint settings. These are ruff's rules for outright mistakes.
 TORCH_RULES = ("--isolated", "--select=E9,F", "--ignore=F403,F405")
 
@@ -53,13 +54,12 @@ def copy_torch(folder):
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory, git):
     """A fresh git repository of a library's release, with our branches made by the command."""
-    for base in {patch.base for patch in PATCHES}:
-        library, version = base.split()
-        if importlib.metadata.version(library).partition("+")[0] != version:
-            pytest.skip(f"the patches are for {base}")
 
     @functools.cache
     def make(library):
+        for base in {patch.base for patch in series(library)}:
+            if base != f"{library} {installed_version(library)}".partition("+")[0]:
+                pytest.skip(f"the patches are for {base}")
         folder = tmp_path_factory.mktemp(library)
         root = copy_torch(folder) if library == "torch" else unpack_sdist(library, folder)
         git(root, "init", "--initial-branch=main")
@@ -85,6 +85,7 @@ def prove(patches, device, roots, folder):
     }
     request = {
         "checks": {patch.fix: patch.check for patch in patches},
+        "libraries": sorted({patch.library for patch in patches}),
         "tests": tests,
         "test_files": [str(file) for file in sorted(folder.rglob("test_*.py"))],
     }
@@ -140,7 +141,7 @@ def needs(device):
 
 
 @pytest.mark.parametrize(
-    "library", [pytest.param(name, marks=[pytest.mark.slow] * (name == "torch")) for name in LANDMARKS]
+    "library", [pytest.param(name, marks=[pytest.mark.slow] * (name not in IN_CI)) for name in LANDMARKS]
 )
 def test_each_patch_applies_alone_and_passes_upstreams_lint(repository, git, library):
     root = repository(library)

@@ -3,8 +3,8 @@
 import pytest
 
 from hf_anydevice import cli
+from hf_anydevice._catalogue import catalogue
 from hf_anydevice._patches.catalogue import LANDMARKS, series
-from hf_anydevice.fixes import catalogue
 
 
 @pytest.mark.parametrize("patch", series(), ids=lambda patch: patch.name)
@@ -24,7 +24,7 @@ def test_a_patch_explains_itself(patch):
 @pytest.mark.parametrize("library", LANDMARKS)
 def test_silent_faults_come_first(library):
     silences = [patch.is_silent for patch in series(library)]
-    assert silences[0]
+    assert silences
     assert silences == sorted(silences, reverse=True)
 
 

@@ -258,7 +258,7 @@ def test_what_has_no_equal_fails_with_the_cause():
     with pytest.raises(RuntimeError, match="cannot redirect"):
         torch._C._VariableFunctions.ones(1, device="cuda")
     assert importlib.util.find_spec("mamba_ssm") is None
-    for name in ("mamba_ssm.ops", "flash_attn.ops.rms_norm"):
+    for name in ("mamba_ssm.ops", "flash_attn.ops.fused_dense"):
         with pytest.raises(ModuleNotFoundError, match="written for NVIDIA GPUs"):
             importlib.import_module(name)
 

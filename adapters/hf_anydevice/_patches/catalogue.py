@@ -13,6 +13,9 @@ LANDMARKS = {
     "torch": "torch/__init__.py",
     "accelerate": "src/accelerate/__init__.py",
     "transformers": "src/transformers/__init__.py",
+    "diffusers": "src/diffusers/__init__.py",
+    "peft": "src/peft/__init__.py",
+    "sentence-transformers": "sentence_transformers/__init__.py",
 }
 
 

@@ -20,7 +20,7 @@ class GitError(Exception):
 class Checkout:
     def __init__(self, folder: Path) -> None:
         self.root = folder
-        advice = "Name a git clone of transformers, accelerate or pytorch."
+        advice = f"Name a git clone of one of these: {', '.join(LANDMARKS)}."
         try:
             self.root = Path(self.git("rev-parse", "--show-toplevel"))
         except GitError as error:

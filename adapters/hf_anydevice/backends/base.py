@@ -103,6 +103,11 @@ class Backend:
         """What becomes of float64: a device that rounds it accepts the dtype and computes in float32."""
         return "true"
 
+    def has_sparse_tensors(self) -> bool:
+        """Starts no driver."""
+        key = "Sparse" + torch._C._dispatch_key_for_device(self.device_type)
+        return "aten::_coalesce" in torch._C._dispatch_get_registrations_for_dispatch_key(key)
+
     def has_tf32(self) -> bool:
         return False
 

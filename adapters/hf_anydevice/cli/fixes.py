@@ -47,7 +47,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _import_libraries() -> None:
-    from ..fixes import catalogue
+    from .._catalogue import catalogue
 
     fixes = catalogue()
     _variables.check_skipped_fixes([fix.name for fix in fixes])

@@ -11,9 +11,7 @@ _TROUBLE = ("conflict", "failed")
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser(
-        "patches", help="the fixes as patches for transformers, accelerate and torch"
-    )
+    parser = commands.add_parser("patches", help="the fixes as patches for the libraries that they mend")
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
     listing = actions.add_parser("list", help="show each patch with its fix and state")
     listing.add_argument("--json", action="store_true", help="print JSON instead of a table")

@@ -1,6 +1,6 @@
 """The adapters: a folder for each library, a file for each concern.
 
-Attention, packing and quantized checkpoints reach across libraries, and have a folder each.
+Attention, packing, remote code and quantized checkpoints reach across libraries, and have a folder each.
 
 These modules are loaded before the libraries that they mend, and without torch for `status()`. So they import
 none of them at the top: a repair is handed its module, and imports any helper when it is needed.
@@ -20,10 +20,14 @@ _FOLDERS = (
     "transformers",
     "packing",
     "attention",
+    "remote",
     "quantized",
     "liger",
     "bitsandbytes",
+    "peft",
     "trl",
+    "sentence_transformers",
+    "diffusers",
 )
 
 

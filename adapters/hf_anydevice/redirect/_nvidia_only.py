@@ -12,7 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from .._messages import warn
+from .. import _stand_ins
+from .._messages import NeedsNvidia, warn
 from ..patching import Original, Patcher
 
 if TYPE_CHECKING:
@@ -36,10 +37,6 @@ _SIGNS_OF_CUDA = re.compile(
 )
 
 _REACHED_CUDA = re.compile(r"from the 'CUDA' backend|not linked with support for cuda|without ATen_cuda")
-
-
-class NeedsNvidia(RuntimeError, AssertionError):
-    """Both, because code that probes for CUDA expects one or the other from a torch without it."""
 
 
 def why_not_redirected(backend: Backend) -> str:
@@ -70,12 +67,9 @@ class _LastResort:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         package = name.partition(".")[0]
-        if package == "flash_attn" and (name == package or package in self._served):
-            from ..attention._stand_in import flash_attn_modules
-
-            if name in flash_attn_modules():
-                is_package = hasattr(flash_attn_modules()[name], "__path__")
-                return ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
+        is_ours = package == "flash_attn" and (name == package or package in self._served)
+        if is_ours and name in _stand_ins.modules(package):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         # `find_spec`, with which libraries test for a package, must go on saying no.
         is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
         has_own_builds = self._backend.poses_as_cuda
@@ -88,10 +82,8 @@ class _LastResort:
         return None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        from ..attention._stand_in import flash_attn_modules
-
         self._served.append(spec.name)
-        return flash_attn_modules()[spec.name]
+        return _stand_ins.modules("flash_attn")[spec.name]
 
     def exec_module(self, module: ModuleType) -> None:
         pass

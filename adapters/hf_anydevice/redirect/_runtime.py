@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._messages import warn_once
+from .._messages import NeedsNvidia, warn_once
 from ..patching import Original, Patcher
 from . import _memory, _streams
 from ._callers import add_library, show
 from ._devices import Devices, rewrite_arguments
-from ._nvidia_only import NeedsNvidia, why_not_redirected
+from ._nvidia_only import why_not_redirected
 
 # Scripts parse it, and compare it with the release that brought bfloat16 or flash attention.
 _CUDA_RELEASE = "12.4"
@@ -36,17 +36,12 @@ def install(devices: Devices, patch: Patcher) -> None:
         backend.card_count()
     add_library(getattr(backend.module, "__module__", backend.module.__name__).partition(".")[0])
 
-    stand_ins: dict[str, Any] = {
-        name: _refusal(name, what, devices.type) for what, names in _WITHOUT_EQUAL.items() for name in names
-    }
-    for part in (_Cards(devices), _Random(devices), _memory.Memory(devices)):
-        stand_ins.update((name, getattr(part, name)) for name in dir(part) if not name.startswith("_"))
-    stand_ins.update(_streams.stand_ins(devices))
+    shown = stand_ins(devices)
     # Timing loops repeat it, and it is no question: every caller gets it, without the cost of asking who.
-    patch.set(torch.cuda, "synchronize", _synchronizer(devices))
-    show(torch.cuda, stand_ins, patch)
+    patch.set(torch.cuda, "synchronize", synchronizer(devices))
+    show(torch.cuda, shown, patch)
     for module in (torch.cuda.memory, torch.cuda.random, torch.cuda.streams, torch.cuda.graphs):
-        show(module, {name: value for name, value in stand_ins.items() if name in vars(module)}, patch)
+        show(module, {name: value for name, value in shown.items() if name in vars(module)}, patch)
     show(torch.version, {"cuda": _CUDA_RELEASE}, patch)
     show(torch.backends.cuda, {"is_built": lambda: True}, patch)
     _memory.catch_out_of_memory(backend, patch)
@@ -56,6 +51,16 @@ def install(devices: Devices, patch: Patcher) -> None:
     @patch.around(torch.cuda, "_lazy_init")
     def explain(original: Original) -> NoReturn:
         raise NeedsNvidia(why_not_redirected(backend))
+
+
+def stand_ins(devices: Devices) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        name: _refusal(name, what, devices.type) for what, names in _WITHOUT_EQUAL.items() for name in names
+    }
+    for part in (_Cards(devices), _Random(devices), _memory.Memory(devices)):
+        found.update((name, getattr(part, name)) for name in dir(part) if not name.startswith("_"))
+    found.update(_streams.stand_ins(devices))
+    return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,7 +198,7 @@ class _Random:
             self.set_rng_state(state, card)
 
 
-def _synchronizer(devices: Devices) -> Callable[..., None]:
+def synchronizer(devices: Devices) -> Callable[..., None]:
     module = devices.backend.module
 
     def synchronize(device: Any = None) -> None:
@@ -221,20 +226,26 @@ def _refusal(name: str, what: str, device_type: str) -> type:
     return type(name, (), {"__new__": refuse, "__module__": "torch.cuda"})
 
 
+def _nothing(*arguments: Any, **options: Any) -> int:
+    return 0
+
+
+@contextlib.contextmanager
+def _no_range(*arguments: Any, **options: Any) -> Iterator[None]:
+    yield
+
+
+NSIGHT_MARKS: dict[str, object] = {
+    **dict.fromkeys(("mark", "range_end", "range_pop", "range_push", "range_start"), _nothing),
+    "range": _no_range,
+}
+
+
 def _ignore_nsight_marks(patch: Patcher) -> None:
     """As on NVIDIA when no profiler is attached."""
-
-    def nothing(*arguments: Any, **options: Any) -> int:
-        return 0
-
-    @contextlib.contextmanager
-    def no_range(*arguments: Any, **options: Any) -> Iterator[None]:
-        yield
-
-    marks = dict.fromkeys(("mark", "range_end", "range_pop", "range_push", "range_start"), nothing)
-    show(torch.cuda.nvtx, {**marks, "range": no_range}, patch)
-    show(torch.cuda.profiler, {"start": nothing, "stop": nothing, "profile": no_range}, patch)
-    show(torch.cuda, {"set_sync_debug_mode": nothing, "get_sync_debug_mode": nothing}, patch)
+    show(torch.cuda.nvtx, NSIGHT_MARKS, patch)
+    show(torch.cuda.profiler, {"start": _nothing, "stop": _nothing, "profile": _no_range}, patch)
+    show(torch.cuda, {"set_sync_debug_mode": _nothing, "get_sync_debug_mode": _nothing}, patch)
 
 
 def _translate_neutral_calls(devices: Devices, patch: Patcher) -> None:

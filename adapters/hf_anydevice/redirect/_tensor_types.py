@@ -37,17 +37,21 @@ class _TensorType(type):
         )
 
 
+def stand_ins(devices: Devices) -> dict[str, Any]:
+    shared = {"__module__": "torch.cuda", "_devices": devices}
+    names = (f"{element}Tensor" for element in _ELEMENTS)
+    return {
+        name: _TensorType(name, (), shared | {"dtype": getattr(torch.cuda, name).dtype}) for name in names
+    }
+
+
 def install(devices: Devices, patch: Patcher) -> None:
-    stand_ins = {}
+    shown = stand_ins(devices)
     # By every way of naming one: the string, torch's class, and ours.
     dtypes: dict[object, torch.dtype] = {}
-    for name in (f"{element}Tensor" for element in _ELEMENTS):
-        own = getattr(torch.cuda, name)
-        stand_ins[name] = _TensorType(
-            name, (), {"__module__": "torch.cuda", "dtype": own.dtype, "_devices": devices}
-        )
-        dtypes.update(dict.fromkeys((f"torch.cuda.{name}", own, stand_ins[name]), own.dtype))
-    show(torch.cuda, stand_ins, patch)
+    for name, ours in shown.items():
+        dtypes.update(dict.fromkeys((f"torch.cuda.{name}", getattr(torch.cuda, name), ours), ours.dtype))
+    show(torch.cuda, shown, patch)
     stock_type: Original = Tensor.type
 
     def convert(self: Tensor, dtype: Any = None, *arguments: Any, **options: Any) -> Any:

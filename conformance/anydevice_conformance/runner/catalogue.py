@@ -9,6 +9,7 @@ from pathlib import Path
 from .. import upstream
 from ..errors import ConformanceError
 from ..suites.smoke import pretrained
+from .targets import installed_version
 
 _OWN = Path(__file__).parents[1] / "suites"
 # State, random numbers, checkpoints, precision, memory and big models. The rest need launchers or services.
@@ -42,6 +43,26 @@ _TRANSFORMERS_FILES = (
     "tests/trainer/test_trainer_utils.py",
     "tests/utils/test_cache_utils.py",
 )
+# Those that put a model on the device, and build it without the Hub.
+_PEFT_FILES = (
+    "tests/test_custom_models.py",
+    "tests/test_lorafa.py",
+    "tests/test_loraplus.py",
+    "tests/test_mixed.py",
+    "tests/test_paca.py",
+    "tests/test_riemannian_lora.py",
+)
+# This file has 25,000 cases, most of them about bookkeeping. These compute, with every tuner on every layer.
+_PEFT_CUSTOM_MODELS = (
+    "test_disable_adapters_with_merging",
+    "test_forward_bfloat16",
+    "test_merge_layers",
+    "test_only_params_are_updated",
+    "test_save_pretrained",
+)
+_DIFFUSERS_FILES = ("tests/hooks/test_group_offloading.py", "tests/schedulers/test_scheduler_*.py")
+# Of a file that is named here, only these tests run.
+_KEPT = {"peft/tests/test_custom_models.py": [f"TestPeftCustomModel::{name}" for name in _PEFT_CUSTOM_MODELS]}
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}  # so that an outcome depends on the device, and not on a download
 
 
@@ -71,7 +92,9 @@ class Part:
 
     def selects(self, test_id: str) -> bool:
         is_wanted = not self.only or any(is_under(test_id, start) for start in self.only)
-        return is_wanted and not any(is_under(test_id, start) for start in _LEFT_OUT)
+        file, _, name = test_id.partition("::")
+        is_kept = file not in _KEPT or name.partition("[")[0] in _KEPT[file]
+        return is_wanted and is_kept and not any(is_under(test_id, start) for start in _LEFT_OUT)
 
 
 def is_under(test_id: str, start: str) -> bool:
@@ -79,8 +102,9 @@ def is_under(test_id: str, start: str) -> bool:
 
 
 def _own(suite: str, variables: Mapping[str, str] = _OFFLINE, notes: tuple[str, ...] = ()) -> Part:
-    files = tuple(sorted(path.name for path in (_OWN / suite).glob("test_*.py")))
-    return Part(suite, _OWN / suite, files, variables=variables, notes=notes)
+    folder = _OWN / suite.replace("-", "_")
+    files = tuple(sorted(path.name for path in folder.glob("test_*.py")))
+    return Part(suite, folder, files, variables=variables, notes=notes)
 
 
 def _upstream(library: str, files: Sequence[str], checkouts: Mapping[str, Path]) -> Part:
@@ -107,6 +131,14 @@ def _transformers(checkouts: Mapping[str, Path]) -> list[Part]:
     return [_own("transformers", variables, theirs.notes), dataclasses.replace(theirs, notes=())]
 
 
+def _diffusers(checkouts: Mapping[str, Path]) -> list[Part]:
+    if "diffusers" not in checkouts:  # its releases come without tests
+        return [_own("diffusers")]
+    root = checkouts["diffusers"]
+    files = [path.relative_to(root).as_posix() for pattern in _DIFFUSERS_FILES for path in root.glob(pattern)]
+    return [_own("diffusers"), _upstream("diffusers", sorted(files), checkouts)]
+
+
 _SUITES: dict[str, Callable[[Mapping[str, Path]], list[Part]]] = {
     "smoke": _smoke,
     "fixes": lambda _: [_own("fixes", {})],
@@ -116,17 +148,27 @@ _SUITES: dict[str, Callable[[Mapping[str, Path]], list[Part]]] = {
     "architectures": lambda _: [_own("architectures")],
     "kernels": lambda _: [_own("kernels")],
     "harmless": lambda _: [_own("harmless")],
+    "peft": lambda checkouts: [_upstream("peft", _PEFT_FILES, checkouts)],
+    "trl": lambda _: [_own("trl")],
+    "sentence-transformers": lambda _: [_own("sentence-transformers")],
+    "diffusers": _diffusers,
 }
+# Each of these suites is named after a library that this package does not depend on.
+_NEIGHBOURS = ("peft", "trl", "sentence-transformers", "diffusers")
 
 
 def choose(suites: Sequence[str], tests: Sequence[str]) -> list[str]:
     """The suites named, or else those of the tests named, or else `smoke`."""
-    names = " ".join(suites).lower().replace(",", " ").split() or [""] * bool(suites)
+    names = " ".join(suites).lower().replace("_", "-").replace(",", " ").split() or [""] * bool(suites)
     names = names or [test.partition("/")[0] for test in tests] or ["smoke"]
     for name in names:
         if name not in (*_SUITES, "all"):
             raise ConformanceError(f"there is no suite {name!r}. Choose from: {', '.join(_SUITES)}, all.")
-    return [suite for suite in _SUITES if suite in names or "all" in names]
+        if name in _NEIGHBOURS and not installed_version(name):
+            raise ConformanceError(f"the suite {name} tests a library that is missing: pip install {name}")
+    # `all` passes over the libraries that are missing.
+    installed = [suite for suite in _SUITES if suite not in _NEIGHBOURS or installed_version(suite)]
+    return [suite for suite in installed if suite in names or "all" in names]
 
 
 def prepare(

@@ -21,12 +21,15 @@ _PACKAGES = (
     "torch",
     "transformers",
     "accelerate",
+    "diffusers",
     "flash-attn",
     "kernels",
     "peft",
     "pytorch-ocl",
+    "sentence-transformers",
     "torch-mlu",
     "torchvulkan",
+    "trl",
 )
 # Left in place, these would change what "stock" and "patched" mean, or how pytest runs.
 _NOT_INHERITED = (
@@ -61,6 +64,7 @@ def variables(device: Device | None, mode: Mode, suite: str) -> dict[str, str]:
     own = {
         "HF_ANYDEVICE": str(int(mode == "patched")),
         "ANYDEVICE_CONFORMANCE_DEVICE": device.torch_type if device else "cpu",
+        "DIFFUSERS_TEST_DEVICE": device.torch_type if device else "cpu",
         "TRANSFORMERS_TEST_DEVICE": device.torch_type if device else "cpu",
         # Upstream's tests call `accelerate` by name, and this Python's environment may not be activated.
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),

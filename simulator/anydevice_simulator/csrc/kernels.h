@@ -242,6 +242,10 @@ inline Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std:
 
 inline Tensor& copy_(Tensor& destination, const Tensor& source, bool non_blocking) {
   const bool upload = source.is_cpu(), download = destination.is_cpu();
+  // Bytes of float8 can be copied, but a cast is a kernel, unless it is done before an upload.
+  if (!upload && source.scalar_type() != destination.scalar_type())
+    for (const at::ScalarType dtype : {source.scalar_type(), destination.scalar_type()})
+      if (c10::isFloat8Type(dtype)) refuse_if_listed(machine.uncomputable, dtype);
   if (!upload && !download) launch();
   else if (non_blocking) machine.use();
   else synchronize();

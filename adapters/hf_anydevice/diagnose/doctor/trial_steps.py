@@ -115,7 +115,7 @@ def _try_known_faults() -> None:
 
 def _apply_fixes() -> None:
     from ... import backends
-    from ...fixes import catalogue
+    from ..._catalogue import catalogue
 
     if backends.current() is None or not _variables.fixes_are_on():
         return

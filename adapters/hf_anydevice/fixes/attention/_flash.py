@@ -12,10 +12,11 @@ from packaging.version import Version
 
 from ... import attention
 from ..._messages import warn_once
-from ...attention import _stand_in, bert_padding
+from ..._stand_ins.flash_attn import VERSION
+from ...attention import bert_padding
 from ...backends import Backend
 from ...patching import Original, Patcher
-from . import _flash_imports
+from ..remote import _imports
 
 FLASH = "flash_attention_2"
 # A model that lists its kernels needs more than flash_attn 2 has. This one adds sinks, which we have too.
@@ -26,7 +27,7 @@ def stands_in() -> bool:
     """May start the driver."""
     from transformers.utils import is_flash_attn_2_available
 
-    return not (is_flash_attn_2_available() and _flash_imports.real_one_imports())
+    return not (is_flash_attn_2_available() and _imports.real_one_imports())
 
 
 def serve_flash_attention(modeling_utils: Any, patch: Patcher, backend: Backend | None) -> None:
@@ -147,7 +148,7 @@ def _serve_attention_classes(modeling_utils: Any, flash_utils: Any, patch: Patch
         if model.config._attn_implementation != FLASH or not stands_in():
             return
         if not hasattr(flash_utils, "flash_attn_func"):
-            _flash_imports.invite(flash_utils, patch)
+            _imports.invite(flash_utils, patch)
             patch.set(flash_utils, "unpad_input", lambda *tensors: bert_padding.unpad_input(*tensors)[:4])
             patch.around(flash_utils, "_upad_input")(_check_mask_length)
             for name in ("flash_attn_func", "flash_attn_varlen_func"):
@@ -181,11 +182,11 @@ def _invite_modules(cls: type, patch: Patcher) -> None:
     for name, module in list(sys.modules.items()):
         is_model = name.startswith("transformers.models.") and ".modeling_" in name
         if name.startswith(remote) or (is_model and any("is_flash_attn" in key for key in vars(module))):
-            _flash_imports.invite(module, patch)
+            _imports.invite(module, patch)
             # Gemma 2 leaves its softcap out unless this says yes.
             if vars(module).get("is_flash_attn_greater_or_equal", _is_at_least) is not _is_at_least:
                 patch.set(module, "is_flash_attn_greater_or_equal", _is_at_least)
 
 
 def _is_at_least(library_version: str) -> bool:
-    return Version(_stand_in.VERSION) >= Version(library_version)
+    return Version(VERSION) >= Version(library_version)

@@ -162,27 +162,6 @@ def flash_attention(modeling_utils: Any, backend: Backend, patch: Patcher) -> No
 
 
 @fix(
-    "flash-attention-remote-code",
-    "transformers.dynamic_module_utils",
-    symptom="A trust_remote_code model that imports flash_attn does not load.",
-    devices="all",
-    versions="all",
-    upstream=f"{_SOURCE}/dynamic_module_utils.py",
-)
-def remote_code(dynamic_module_utils: Any, backend: Backend, patch: Patcher) -> None:
-    from . import _flash_imports
-
-    @patch.around(dynamic_module_utils, "get_imports")
-    def _(original: Original, *arguments: Any, **options: Any) -> list[str]:
-        return [name for name in original(*arguments, **options) if name != "flash_attn"]
-
-    @patch.around(dynamic_module_utils, "get_class_in_module")
-    def _(original: Original, *arguments: Any, **options: Any) -> Any:
-        _flash_imports.watch_remote_code(patch)
-        return original(*arguments, **options)
-
-
-@fix(
     "flash-attention-graphs",
     "transformers.generation.continuous_batching.initialization",
     symptom="generate_batch captures flash attention in a graph, where our kernels cannot run.",

@@ -125,11 +125,9 @@ def _asks_by_device(is_fp16_enabled: Any) -> bool:
     upstream=f"{_SOURCE}/models/ergo/modeling_ergo.py",
 )
 def float64_on_cpu(module: Any, backend: Backend, patch: Patcher) -> None:
-    # A plug-in can be asked only by trying, which must wait until a step runs.
-    if backend.is_known_upstream and backend.float64() == "true":
-        raise NotNeeded("this device computes in float64")
-    from . import _float64
+    from .. import _float64
 
+    _float64.retire_unless_lacking(backend)
     if module.__name__ != "transformers.dynamic_module_utils":
         _float64.guard_steps(module, backend, patch)
         return

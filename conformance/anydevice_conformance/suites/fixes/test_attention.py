@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import copy
 import importlib.util
-import json
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -22,29 +20,6 @@ from . import _tiny
 LONG = 2048
 # So many layers overflow any device with scores that one layer computes in a moment. Only the first ones run.
 DEPTH = 2048
-REMOTE_MODEL = """
-import torch
-from flash_attn import flash_attn_func
-from transformers import PretrainedConfig, PreTrainedModel
-
-
-class MixerConfig(PretrainedConfig):
-    model_type = "flash-mixer"
-
-
-class Mixer(PreTrainedModel):
-    config_class = MixerConfig
-
-    def __init__(self, config):
-        super().__init__(config)
-        self.gain = torch.nn.Parameter(torch.ones(()))
-
-    def forward(self, states):
-        from flash_attn.bert_padding import index_first_axis
-
-        first = torch.zeros(1, dtype=torch.long, device=states.device)
-        return index_first_axis(flash_attn_func(states, states, states, causal=True), first)
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -139,22 +114,6 @@ def test_flash_attention_matches_eager_on_a_padded_batch(
     model = _model(model_type, "flash_attention_2", **settings).to(device)
     logits = model(ids.to(device), attention_mask=mask.to(device)).logits.cpu()
     _assert_close(logits[mask.bool()], expected[mask.bool()])
-
-
-@pytest.mark.fix("flash-attention-remote-code")
-def test_remote_code_can_import_flash_attn(device: torch.device, tmp_path: Path) -> None:
-    was_installed = importlib.util.find_spec("flash_attn") is not None
-    classes = {"AutoConfig": "modeling.MixerConfig", "AutoModel": "modeling.Mixer"}
-    (tmp_path / "modeling.py").write_text(REMOTE_MODEL, encoding="utf-8")
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "flash-mixer", "auto_map": classes}))
-    config = transformers.AutoConfig.from_pretrained(tmp_path, trust_remote_code=True)
-    model = transformers.AutoModel.from_config(config, trust_remote_code=True)
-
-    states = torch.randn(1, 2, 6, 8, generator=torch.Generator().manual_seed(0))
-    expected = scaled_dot_product_attention(states, states, states, is_causal=True).transpose(1, 2)
-    dtype = torch.float16 if was_installed else torch.float32
-    _assert_close(model(states.transpose(1, 2).to(device, dtype)), expected, 1e-2)
-    assert (importlib.util.find_spec("flash_attn") is not None) == was_installed
 
 
 @pytest.mark.fix("flash-attention-autocast")

@@ -211,3 +211,20 @@ class Phases(torch.nn.Module):
     assert result.device.type == device.type
     assert on_device.grad is not None
     torch.testing.assert_close((result.cpu(), on_device.grad.cpu()), (expected, on_cpu.grad))
+
+
+@pytest.mark.fix("float64-inputs")
+@pytest.mark.parametrize("way", ["BatchFeature", "BatchEncoding", "send_to_device", "Trainer"])
+def test_a_batch_with_float64_reaches_the_device(way: str, device: torch.device, tmp_path: Path) -> None:
+    from accelerate.utils import send_to_device
+
+    data = {"points": torch.tensor([[0.1, 352.7]], dtype=torch.float64), "ids": torch.tensor([[3]])}
+    if way == "Trainer":
+        batch = _tiny.trainer(_tiny.llama(), device, tmp_path)._prepare_inputs(data)
+    elif way == "send_to_device":
+        batch = send_to_device(transformers.BatchFeature(dict(data)), device)
+    else:
+        batch = getattr(transformers, way)(dict(data)).to(device)
+    assert {tensor.device.type for tensor in batch.values()} == {device.type}
+    torch.testing.assert_close(batch["points"].cpu().float(), data["points"].float())
+    assert batch["ids"].dtype == torch.int64

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from ._families import FAMILIES
 from ._trial import Case, Trial, Values
-from .programs import derivatives, everyday, introspection, tracing
+from .programs import derivatives, everyday, introspection, neighbours, tracing
 
 _ALL = tuple(FAMILIES)
 _FEW = ("sdpa", "bert", "llama")
@@ -82,6 +82,11 @@ _TABLE = (
     Feature(introspection.pre_hooks, ("bert", "llama", "gemma2_eager"), ("llama", "mistral")),
     Feature(introspection.output_attentions, _EAGER),
     Feature(introspection.saved_tensor_hooks, ("sdpa", "llama")),
+    Feature(neighbours.lora, ("llama",)),
+    *(
+        Feature(program, ("sdpa",), paddings=[False])
+        for program in (neighbours.remote_code, neighbours.denoising, neighbours.diffusion_transformers)
+    ),
     Feature(everyday.bert_base, ()),
 )
 FEATURES = {feature.name: feature for feature in _TABLE}

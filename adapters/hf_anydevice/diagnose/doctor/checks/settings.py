@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 
 from .... import _variables
+from ...._catalogue import catalogue
 from ...._messages import UsageError
-from ....fixes import catalogue
 from ..._simulation import is_simulated
 from ..evidence import Evidence
 from ..finding import Finding, problem, warning

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from collections.abc import Collection, Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -17,26 +17,32 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._messages import warn_once
-from ..._modes import may_leave_graph
-from ...backends import Backend
-from ...patching import Original, Patcher
+from .._messages import warn_once
+from .._modes import may_leave_graph
+from ..backends import Backend
+from ..patching import NotNeeded, Original, Patcher
 
 _NAMES = frozenset(("float64", "double", "complex128", "cdouble"))
-_NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _WIDENING = ("double", "cdouble")
 _WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
 
 
-def guard_steps(module: ModuleType, backend: Backend, patch: Patcher) -> None:
-    """Wrap each function of the module that names float64."""
-    for owner, name, function in list(_functions(module)):
-        if _is_step(function, backend):
-            patch.around(owner, name)(_guard(backend))
+def retire_unless_lacking(backend: Backend) -> None:
+    # A plug-in can be asked only by trying, which must wait until a step runs.
+    if backend.is_known_upstream and backend.float64() == "true":
+        raise NotNeeded("this device computes in float64")
+
+
+def guard_steps(module: ModuleType, backend: Backend, patch: Patcher, unless: Collection[str] = ()) -> None:
+    """Wrap each function of the module that names float64, and none of the names in `unless`."""
+    for owner, name, function in list(functions(module)):
+        if is_step(function, backend) and set(code_of(function).co_names).isdisjoint(unless):
+            patch.around(owner, name)(guard(backend))
 
 
 @functools.cache
-def _guard(backend: Backend) -> Original:
+def guard(backend: Backend) -> Original:
     """Always the same wrapper, so that a step that is guarded again runs in it once."""
 
     def run(original: Original, /, *arguments: Any, **options: Any) -> Any:
@@ -50,7 +56,7 @@ def _guard(backend: Backend) -> Original:
     return run
 
 
-def _functions(module: ModuleType) -> Iterator[tuple[object, str, FunctionType]]:
+def functions(module: ModuleType) -> Iterator[tuple[object, str, FunctionType]]:
     own = vars(module).get("__name__")
     classes = [
         value for value in vars(module).values() if type(value) is not FunctionType and _is_class(value, own)
@@ -66,8 +72,12 @@ def _is_class(value: object, module_name: str | None) -> bool:
     return issubclass(type(value), type) and value.__module__ == module_name
 
 
-def _is_step(function: FunctionType, backend: Backend) -> bool:
-    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+def code_of(function: FunctionType) -> CodeType:
+    return getattr(inspect.unwrap(function), "__code__", function.__code__)
+
+
+def is_step(function: FunctionType, backend: Backend) -> bool:
+    code = code_of(function)
     uses_torch = "torch" in code.co_names or "double" in code.co_names
     # A function that names the device has chosen what to do there.
     if _NAMES.isdisjoint(code.co_names) or not uses_torch or backend.device_type in code.co_consts:
@@ -105,7 +115,7 @@ class _WideOnCpu(TorchFunctionMode):
 
     def narrowed(self, tensor: Tensor) -> Tensor:
         """A result that is still wide is rounded once, at the end, since the device cannot hold it."""
-        return tensor.to(_NARROW[tensor.dtype]).to(self.homes[tensor]) if tensor in self.homes else tensor
+        return tensor.to(NARROW[tensor.dtype]).to(self.homes[tensor]) if tensor in self.homes else tensor
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -143,7 +153,7 @@ class _WideOnCpu(TorchFunctionMode):
         return "cpu" if self._home(value) else value
 
     def _place(self, tensor: Tensor, home: torch.device, inputs: tuple[Any, ...]) -> Tensor:
-        if tensor.dtype not in _NARROW:
+        if tensor.dtype not in NARROW:
             return tensor.to(home)
         if tensor not in self.homes and any(tensor is value for value in inputs):
             # `constant.to(device)` must not turn the caller's own tensor into a stand-in.
@@ -154,4 +164,4 @@ class _WideOnCpu(TorchFunctionMode):
 
 def _is_wide(value: object) -> bool:
     dtype = value.dtype if isinstance(value, Tensor) else value
-    return isinstance(dtype, torch.dtype) and dtype in _NARROW
+    return isinstance(dtype, torch.dtype) and dtype in NARROW

@@ -1,0 +1,46 @@
+"""Every fix: the adapters', the redirect's, and those that other packages add through an entry point."""
+
+from __future__ import annotations
+
+import functools
+from importlib.metadata import EntryPoint, entry_points
+
+from . import fixes
+from ._messages import warn_once
+from .patching import Fix
+from .redirect.remote.fixes import remote_code_redirect
+
+_GROUP = "hf_anydevice.fixes"
+
+
+@functools.cache
+def catalogue() -> list[Fix]:
+    known = {fix.name: fix for fix in (*fixes.catalogue(), remote_code_redirect)}
+    for entry in sorted(set(entry_points(group=_GROUP)), key=lambda entry: entry.name):
+        try:
+            known |= _added_by(entry, known)
+        except Exception as error:
+            package = entry.dist.name if entry.dist else entry.value
+            warn_once(
+                f"the fixes {entry.name} of the package {package} failed to load and are left out "
+                f"({type(error).__name__}: {error}). Upgrade or uninstall that package."
+            )
+    return list(known.values())
+
+
+def _added_by(entry: EntryPoint, known: dict[str, Fix]) -> dict[str, Fix]:
+    named = entry.load()
+    values = (
+        [named]
+        if isinstance(named, Fix)
+        else named
+        if isinstance(named, list | tuple)
+        else vars(named).values()
+    )
+    added = {value.name: value for value in values if isinstance(value, Fix)}
+    if not added:
+        raise TypeError("it holds no fix made by hf_anydevice.patching.fix")
+    for name, fix in added.items():
+        if known.get(name, fix) is not fix:
+            raise ValueError(f"another fix has the name {name}")
+    return added

@@ -1,0 +1,101 @@
+"""float64 and float8 in diffusers."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from ...patching import NotNeeded, Original, Patcher, absent_before, fix
+from . import SOURCE
+
+if TYPE_CHECKING:
+    from ...backends import Backend
+
+_OFFLOADING = "diffusers.hooks.group_offloading"
+_HOMES = ("guiders", "models", "modular_pipelines", "pipelines", "schedulers")
+# A function with one of these has chosen its dtype by the device, or only compares with float64.
+_HAS_CHOSEN = ("maybe_adjust_dtype_for_device", "mps", "dynamic_thresholding_ratio")
+
+
+@fix(
+    "diffusers-float64",
+    *(f"diffusers.{home}.*" for home in _HOMES),
+    symptom="Schedulers, guiders and rotary embeddings in float64 raise, or are rounded to float32.",
+    devices="MPS, MLU, plug-ins without float64",
+    versions="all",
+    upstream=f"{SOURCE}/schedulers/scheduling_ddim_cogvideox.py",
+)
+def float64_steps(module: Any, backend: Backend, patch: Patcher) -> None:
+    from .. import _float64
+
+    _float64.retire_unless_lacking(backend)
+    _float64.guard_steps(module, backend, patch, unless=_HAS_CHOSEN)
+    if module.__name__.startswith("diffusers.schedulers."):
+        # A scheduler makes its tables in float64, and moves them to the device in another method.
+        methods = list(_float64.functions(module))
+        wide = [
+            owner for owner, name, one in methods if name == "__init__" and _float64.is_step(one, backend)
+        ]
+        for owner, name, method in methods:
+            if owner in wide and {"to", "device"} <= set(_float64.code_of(method).co_names):
+                patch.around(owner, name)(_float64.guard(backend))
+
+
+@fix(
+    "diffusers-float64-buffers",
+    "diffusers.models.modeling_utils",
+    _OFFLOADING,
+    symptom="CogVideoX and others keep a table of positions in float64, and cannot be moved in float32.",
+    devices="MPS",
+    versions="all",
+    upstream=f"{SOURCE}/models/embeddings.py",
+)
+def float64_buffers(module: Any, backend: Backend, patch: Patcher) -> None:
+    from .._narrowing import narrowed, retire_unless_refused, when_refused
+
+    retire_unless_refused(backend)
+
+    def narrow_buffers(original: Original, model: Any, *arguments: Any, **options: Any) -> Any:
+        for layer in model.modules():
+            layer._buffers.update(narrowed(layer._buffers, backend))
+        return original(model, *arguments, **options)
+
+    def offload(original: Original, model: Any, onload_device: Any, **options: Any) -> Any:
+        if backend.owns(onload_device):
+            return narrow_buffers(original, model, onload_device, **options)
+        return original(model, onload_device, **options)
+
+    if module.__name__ == _OFFLOADING:
+        absent_before("diffusers", "0.33")
+        patch.around(module, "apply_group_offloading")(offload)
+        return
+    patch.around(module.ModelMixin, "to")(when_refused(narrow_buffers))
+    if placing := sys.modules.get("accelerate.utils.modeling"):
+        patch.around(placing, "set_module_tensor_to_device")(when_refused(narrow_buffers))
+
+
+@fix(
+    "layerwise-float8",
+    "diffusers.hooks.layerwise_casting",
+    symptom="enable_layerwise_casting raises, since the device cannot convert to or from float8.",
+    devices="MPS",
+    versions="diffusers 0.33 and later",
+    upstream=f"{SOURCE}/hooks/layerwise_casting.py",
+)
+def layerwise_float8(casting: Any, backend: Backend, patch: Patcher) -> None:
+    if backend.converts_float8 or not backend.is_known_upstream:
+        raise NotNeeded("this device converts float8, or cannot hold it")
+    absent_before("diffusers", "0.33")
+    from . import _float8
+
+    @patch.around(casting.LayerwiseCastingHook, "pre_forward")
+    def widen(original: Original, hook: Any, layer: Any, /, *arguments: Any, **options: Any) -> Any:
+        _float8.widen(layer, hook.compute_dtype, backend)
+        return original(hook, layer, *arguments, **options)
+
+    def narrow(original: Original, hook: Any, layer: Any, *output: Any) -> Any:
+        _float8.narrow(layer, hook.storage_dtype, backend)
+        return original(hook, layer, *output)
+
+    for name in ("initialize_hook", "post_forward"):
+        patch.around(casting.LayerwiseCastingHook, name)(narrow)

@@ -1,0 +1,1 @@
+"""The redirect for remote code alone. It rewrites that code as it loads, and replaces nothing in torch."""

@@ -1,0 +1,1 @@
+"""diffusers, built small, against the CPU. Its own tests come from a checkout."""

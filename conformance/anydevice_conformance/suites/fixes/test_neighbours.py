@@ -1,0 +1,107 @@
+"""peft, sentence-transformers and diffusers: one case of each gap. Their own suites have the rest."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from .._agreement import CPU, assert_agrees, noise
+from ..diffusers import _small, test_memory
+from ..sentence_transformers._small import SENTENCES, load
+from . import _tiny
+
+_FLUX = "FluxTransformer2DModel"
+
+
+@pytest.mark.fix("sparse-adapters")
+@pytest.mark.parametrize("name", ["ShiraConfig", "FrodConfig"])
+def test_sparse_adapters_train_and_merge(name: str, device: torch.device) -> None:
+    peft = pytest.importorskip("peft")
+    if not hasattr(peft, name):
+        pytest.skip(f"this release has no {name}")
+    settings = {"r": 2, "random_seed": 0} if name == "ShiraConfig" else {"sparse_rate": 0.1}
+
+    def program(device: torch.device) -> Any:
+        config = getattr(peft, name)(target_modules=["q_proj"], init_weights=False, **settings)
+        model, ids = peft.get_peft_model(_tiny.llama(), config).to(device), _tiny.tokens().to(device)
+        model(ids).logits.square().sum().backward()
+        gradients = [weight.grad for weight in model.parameters() if weight.requires_grad]
+        return gradients, model.merge_and_unload()(ids).logits
+
+    assert_agrees(program, device)
+
+
+@pytest.mark.fix("sentence-transformers-device")
+def test_sentences_are_embedded_on_the_device(device: torch.device) -> None:
+    library = pytest.importorskip("sentence_transformers")
+    _tiny.needs_accelerator(device)
+    model = library.SentenceTransformer(modules=[torch.nn.Linear(2, 2)])
+    assert model.device.type == device.type
+
+
+@pytest.mark.fix("sparse-embeddings")
+def test_sparse_embeddings(device: torch.device, tmp_path: Path) -> None:
+    def program(device: torch.device) -> Any:
+        embeddings = load("SparseEncoder", tmp_path, CPU).to(device).encode(SENTENCES)
+        assert embeddings.is_sparse
+        return embeddings
+
+    assert_agrees(program, device)
+
+
+@pytest.mark.fix("diffusers-float64")
+def test_a_scheduler_keeps_its_float64_table(device: torch.device) -> None:
+    scheduler = _small.named("CogVideoXDDIMScheduler")()
+    table, (clean, added), steps = scheduler.alphas_cumprod, noise(2, 2, 8), torch.tensor([0, 500])
+    expected = scheduler.add_noise(clean, added, steps)
+    noisy = scheduler.add_noise(clean.to(device), added.to(device), steps.to(device))
+    torch.testing.assert_close(noisy.cpu(), expected)
+    assert torch.equal(scheduler.alphas_cumprod.cpu(), table)
+
+
+@pytest.mark.fix("diffusers-float64-buffers")
+def test_a_model_with_a_float64_buffer_moves(device: torch.device) -> None:
+    assert_agrees(lambda on: _small.call(_small.model("CogVideoXTransformer3DModel").to(on), on), device)
+
+
+@pytest.mark.fix("diffusers-generator")
+def test_noise_for_the_cpu_from_a_generator_of_the_device(device: torch.device) -> None:
+    pytest.importorskip("diffusers")
+    if device.type not in ("mps", "mlu"):
+        pytest.skip("diffusers refuses CUDA's generator itself, and a plug-in may have none")
+    draw = importlib.import_module("diffusers.utils.torch_utils").randn_tensor
+    drawn = draw((2, 8), generator=torch.Generator(device).manual_seed(1))
+    expected = torch.randn(2, 8, generator=torch.Generator(device).manual_seed(1), device=device)
+    assert torch.equal(drawn, expected.cpu())
+
+
+@pytest.mark.fix("layerwise-float8")
+def test_layerwise_casting(device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda", "mps", "mlu"):
+        pytest.skip("a plug-in may be unable to hold float8")
+    test_memory.test_layerwise_casting(_FLUX, torch.float8_e4m3fn, True, device)
+
+
+@pytest.mark.fix("group-offloading")
+def test_group_offloading_with_a_stream(device: torch.device) -> None:
+    test_memory.test_group_offloading(_FLUX, "leaf_level", True, device)
+
+
+@pytest.mark.fix("diffusers-bitsandbytes")
+def test_a_diffusion_model_is_quantized(device: torch.device, tmp_path: Path) -> None:
+    is_plugin = device.type not in (
+        "cpu",
+        "cuda",
+        "mps",
+        "mlu",
+    )  # 8 bits compute in float16, which it may lack
+    test_memory.test_bitsandbytes(_FLUX, 4 if is_plugin else 8, device, tmp_path)
+
+
+@pytest.mark.fix("diffusers-flash-attention")
+def test_a_diffusion_model_with_flash_attention(device: torch.device) -> None:
+    test_memory.test_flash_attention(_FLUX, "flash", device)

@@ -1,0 +1,1 @@
+"""sentence-transformers, built small, against the CPU."""

@@ -1,0 +1,128 @@
+"""What remote code demands of CUDA. test_remote.py runs this on a simulated device."""
+
+import copy
+import inspect
+import traceback
+
+import pytest
+import torch
+
+from anydevice_conformance.suites.fixes._remote import model
+
+X = torch.arange(4.0)
+
+
+@pytest.mark.parametrize(
+    ("top", "forward"),
+    [
+        ("", "return x.cuda()"),
+        ("", "return x.cuda(0, non_blocking=True)"),
+        ("", "return x.to('cuda:0')"),
+        ("", "return x.to(f'cuda:{torch.cuda.current_device()}')"),
+        ("DEVICE = torch.device('cuda')", "return torch.arange(4.0, device=DEVICE)"),
+        ("def make(device='cuda'): return torch.arange(4.0).to(device)", "return make()"),
+        ("from .settings import WHERE", "return x.to(WHERE)"),
+        ("import torch as th", "return th.cuda.FloatTensor([0, 1, 2, 3])"),
+        ("", "return torch.nn.PReLU().cuda()(x.cuda())"),
+        (
+            "from torch.cuda import Stream, stream",
+            """
+            with stream(side := Stream()), torch.cuda.device(0), torch.cuda.nvtx.range("copy"):
+                x = x.cuda()
+            x.record_stream(side)
+            torch.cuda.current_stream().wait_stream(side)
+            torch.cuda.synchronize()
+            return x
+            """,
+        ),
+        ("", "return x.to('cuda' if torch.cuda.is_available() else 'cpu')"),
+        ("", "if torch.cuda.is_available():\n    x = x.cuda()\nreturn x"),
+        (
+            "",
+            "x = x.clone()\nx = x.to(self.device, non_blocking=True)\nreturn x",
+        ),
+    ],
+)
+def test_it_reaches_the_device(top, forward, device, tmp_path):
+    output = model(tmp_path, top, forward, settings="WHERE = 'cuda'").to(device)(X)
+    assert (output.device, output.tolist()) == (device, X.tolist())
+
+
+@pytest.mark.parametrize(
+    "demand",
+    [
+        "assert x.is_cuda and x.ndim == 1",
+        "assert x.device.type == 'cuda', 'needs a GPU'",
+        "kind = x.device.type\nassert kind in ('cuda', 'xpu')",
+        "assert x.device == torch.device('cuda:0')",
+        "assert str(x.device).startswith('cuda')",
+        "assert all(part.is_cuda for part in (x, x))",
+        "if not torch.cuda.is_available() or not x.is_cuda:\n    raise RuntimeError('needs a GPU')",
+        "if x.device.type == 'cuda':\n    pass\nelse:\n    raise RuntimeError('needs a GPU')",
+    ],
+)
+def test_a_demand_is_met_by_the_device_and_not_by_the_cpu(demand, device, tmp_path):
+    remote = model(tmp_path, forward=f"{demand}\nreturn 1")
+    assert remote(X.to(device)) == 1
+    with pytest.raises((AssertionError, RuntimeError)):
+        remote(X)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "return 'fused' if x.is_cuda else 'plain'",
+        "if x.device.type == 'cuda':\n    return 'fused'\nreturn 'plain'",
+        "return 'fused' if x.device == torch.device('cuda:0') else 'plain'",
+        "return 'fused' if torch.cuda.is_available() or torch.cuda.device_count() else 'plain'",
+        "assert not x.is_cuda\nreturn 'plain'",
+        "try:\n    torch.cuda.get_device_capability()\nexcept Exception:\n    return 'plain'",
+        "return {'cpu': 'plain'}[x.to('cuda' if torch.cuda.is_available() else 'cpu').device.type]",
+        "with torch.autocast('cuda'):\n    return {torch.float32: 'plain'}[(x[None] @ x[:, None]).dtype]",
+    ],
+)
+def test_code_with_a_fallback_keeps_it(forward, device, tmp_path):
+    assert model(tmp_path, forward=forward)(X.to(device)) == "plain"
+
+
+@pytest.mark.parametrize("region", ["torch.autocast('cuda', torch.float16)", "torch.cuda.amp.autocast()"])
+@pytest.mark.parametrize(("demand", "dtype"), [("assert x.is_cuda", torch.float32), ("", torch.float16)])
+def test_autocast_follows_a_model_that_needs_it(region, demand, dtype, device, tmp_path):
+    remote = model(tmp_path, forward=f"{demand}\nwith {region}:\n    return x[None] @ x[:, None]")
+    assert remote.to(device, dtype)(X.to(device)).dtype == torch.float16
+
+
+def test_the_script_and_torch_are_left_alone(device, tmp_path):
+    before = torch.zeros, torch.Tensor.to, torch.Tensor.cuda, type(torch.cuda)
+    output = model(tmp_path, forward="return x.cuda()")(X)
+    assert before == (torch.zeros, torch.Tensor.to, torch.Tensor.cuda, type(torch.cuda))
+    assert not (output.is_cuda or torch.cuda.is_available())
+    with pytest.raises((AssertionError, RuntimeError)):
+        X.cuda()
+
+
+def test_it_compiles_whole_copies_and_saves_its_code_unchanged(device, tmp_path):
+    forward = "assert x.is_cuda\nreturn (x.cuda() + torch.ones(4, device='cuda')) * self.scale"
+    remote = copy.deepcopy(model(tmp_path, forward=forward).to(device))
+    compiled = torch.compile(remote, backend="aot_eager", fullgraph=True)
+    assert compiled(X.to(device)).tolist() == (X + 1).tolist()
+    assert "anydevice" not in inspect.getsource(inspect.getmodule(remote))
+
+
+def test_a_traceback_shows_the_line_as_it_was_written(device, tmp_path):
+    with pytest.raises(RuntimeError, match="asks for cuda:7") as raised:
+        model(tmp_path, forward="y = x\nreturn y.cuda(7)")(X)
+    assert "return y.cuda(7)" in [frame.line for frame in traceback.extract_tb(raised.tb)]
+
+
+def test_torchscript_is_not_handed_to_the_fuser_for_cuda(device, tmp_path):
+    top = """
+        torch._C._jit_set_profiling_mode(False)
+        torch._C._jit_set_profiling_executor(False)
+
+        @torch.jit.script
+        def gate(x):
+            return x * x.sigmoid() + 1
+    """
+    output = model(tmp_path, top, "return gate(x)")(X.to(device))
+    torch.testing.assert_close(output.cpu(), X * X.sigmoid() + 1)
