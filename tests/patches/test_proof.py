@@ -37,6 +37,8 @@ def unpack_sdist(library, folder):
     with tarfile.open(fileobj=io.BytesIO(archive)) as sdist:
         sdist.extractall(folder, filter="data")
     (root,) = folder.iterdir()
+    for file in root.rglob("*.py"):  # sentence-transformers is packed on Windows
+        file.write_bytes(file.read_bytes().replace(b"\r\n", b"\n"))
     return root
 
 
@@ -62,6 +64,9 @@ def repository(tmp_path_factory, git):
                 pytest.skip(f"the patches are for {base}")
         folder = tmp_path_factory.mktemp(library)
         root = copy_torch(folder) if library == "torch" else unpack_sdist(library, folder)
+        # peft insists on one release of ruff. Any will do to compare the code before and after.
+        if (settings := root / "pyproject.toml").exists():
+            settings.write_text(re.sub(r"(?m)^required-version.*", "", settings.read_text()))
         git(root, "init", "--initial-branch=main")
         git(root, "-c", "core.compression=0", "add", "*.py")
         git(root, "commit", "--message=The release")
