@@ -49,6 +49,8 @@ class Backend:
     is_taken_for_cpu_in_autocast = False
     # Whether an operator without a kernel raises, where other runtimes run it on the CPU by themselves.
     raises_on_missing_operators = False
+    # Whether it builds and keeps a graph for each operator and shape, which also makes each call dear.
+    compiles_each_shape = False
     pools_to_any_size = True
     # Whether torch's attention applies dropout to inputs that need no gradient.
     drops_attention_without_grad = True
@@ -139,6 +141,10 @@ class Backend:
 
     def empty_cache(self) -> None:
         self.module.empty_cache()
+
+    def drop_graphs(self) -> None:
+        """Those of `compiles_each_shape`."""
+        getattr(self.module, "clear_graph_cache", self.empty_cache)()
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         if isinstance(error, torch.cuda.OutOfMemoryError):  # every device's class, under its oldest name

@@ -46,6 +46,7 @@ class Mps(Backend):
     has_autocast = torch.__version__ >= "2.5"
     is_taken_for_cpu_in_autocast = True
     raises_on_missing_operators = True
+    compiles_each_shape = True  # pytorch/pytorch#181213
     # Read in each release's binary: to try them would start the driver.
     pools_to_any_size = torch.__version__ >= "2.16"
     drops_attention_without_grad = torch.__version__ < "2.5" or torch.__version__ >= "2.16"

@@ -1,6 +1,6 @@
 """The adapters: a folder for each library, a file for each concern.
 
-Attention, packing, remote code and quantized checkpoints reach across libraries, and have a folder each.
+Concerns that reach across libraries, such as attention, remote code and speed, have a folder each.
 
 These modules are loaded before the libraries that they mend, and without torch for `status()`. So they import
 none of them at the top: a repair is handed its module, and imports any helper when it is needed.
@@ -21,6 +21,7 @@ _FOLDERS = (
     "packing",
     "attention",
     "remote",
+    "speed",
     "quantized",
     "liger",
     "bitsandbytes",

@@ -6,35 +6,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from .._messages import warn_once
 from ..backends import Backend
+from ..patching import Original
+from ._replacing import Replacing
 
 
-class _Mode(TorchFunctionMode):
-    def __init__(self, backend: Backend) -> None:
-        super().__init__()
-        self._backend = backend
-
-
-class DenseInstead(_Mode):
+def dense_instead(backend: Backend) -> Replacing:
     """For a matrix that is no larger than the weight that it changes."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.sparse_coo_tensor and self._backend.owns(args[1].device):
-            indices, values, size = args
-            return values.new_zeros(size).index_put(tuple(indices.long()), values, accumulate=True)
-        if func is Tensor.coalesce and not args[0].is_sparse:
-            return args[0]
-        return func(*args, **kwargs or {})
+    def build(original: Original, indices: Tensor, values: Tensor, size: Any, **options: Any) -> Tensor:
+        if not backend.owns(values.device):
+            return original(indices, values, size, **options)
+        return values.new_zeros(size).index_put(tuple(indices.long()), values, accumulate=True)
+
+    def coalesce(original: Original, matrix: Tensor) -> Tensor:
+        return original(matrix) if matrix.is_sparse else matrix
+
+    return Replacing({torch.sparse_coo_tensor: build, Tensor.coalesce: coalesce})
 
 
-class SparseOnCpu(_Mode):
+def sparse_on_cpu(backend: Backend) -> Replacing:
     """For results that would be too large if dense."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.to_sparse and self._backend.owns(args[0].device):
-            warn_once(f"{self._backend.name} has no sparse tensors, so sparse results are on the CPU.")
-            args = (args[0].cpu(), *args[1:])
-        return func(*args, **kwargs or {})
+    def convert(original: Original, dense: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        if backend.owns(dense.device):
+            warn_once(f"{backend.name} has no sparse tensors, so sparse results are on the CPU.")
+            dense = dense.cpu()
+        return original(dense, *arguments, **options)
+
+    return Replacing({Tensor.to_sparse: convert})

@@ -61,6 +61,9 @@ def install(settings: Settings) -> None:
     routing.route_as_absent(_ALWAYS_FALL_BACK & lacking, _FALLS_BACK)
     if torch.__version__ < "2.5":  # the CPU's kernel refuses to see an MPS tensor, so it is given a mirror
         ops.route_to_host(["aten::as_strided"], "", False)
+    if torch.__version__ >= "2.9":
+        ops.route_to_host(["aten::_fused_rms_norm"], "", False)
+        routing.route_formulas("MPS", {"rms_norm": _rms_norm})
     sparse.install("MPS")
     mps_attention.install(settings)
     if settings.m1:
@@ -91,6 +94,16 @@ def _limit_dtypes(settings: Settings) -> None:
                 f"Trying to convert Float8_{name} to the MPS backend "
                 "but it does not have support for that dtype.",
             )
+
+
+def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """As ATen/native/layer_norm.cpp chooses: the kernel needs a weight, and has no backward pass."""
+    fused = torch.ops.aten._fused_rms_norm.default
+    needs_grad = torch.is_grad_enabled() and any(
+        part is not None and part.requires_grad for part in (x, weight)
+    )
+    has_kernel = weight is not None and weight.dtype == x.dtype and not needs_grad
+    return (fused if has_kernel else fused.decompose)(x, shape, weight, eps)[0]
 
 
 def _adaptive_average(images: Tensor, size: list[int]) -> Tensor:

@@ -24,10 +24,10 @@ def sparse_embeddings(library: Any, backend: Backend, patch: Patcher) -> None:
     if backend.has_sparse_tensors():
         raise NotNeeded("this device has sparse tensors")
     absent_before("sentence_transformers", "5")
-    from .._sparse import SparseOnCpu
+    from .._sparse import sparse_on_cpu
 
     @patch.around(library.SparseEncoder, "encode")
     def encode(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
         is_ours = backend.owns(self.device) or backend.owns(options.get("device"))
-        with SparseOnCpu(backend) if is_ours else contextlib.nullcontext():
+        with sparse_on_cpu(backend) if is_ours else contextlib.nullcontext():
             return original(self, *arguments, **options)

@@ -88,6 +88,8 @@ class Meter(TorchDispatchMode):
             return any(map(self._is_on_device, inputs)) and not self._is_on_device(outputs[0])
         if name in _INDEXING:
             return any(index.dtype == torch.bool and self._is_on_device(index) for index in _tensors(args[1]))
+        if name == "_grouped_mm":  # without a kernel of the device's, torch reads the groups' ends and loops
+            return self._device_type != "cuda" or torch.version.hip is not None
         return not _READS_VALUES.isdisjoint(func.tags)
 
 

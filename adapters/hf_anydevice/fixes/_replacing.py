@@ -1,0 +1,21 @@
+"""Gives a stretch of upstream's code other functions in place of some of torch's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+
+class Replacing(TorchFunctionMode):
+    """Each replacement is given the function that it stands for, and then the call's arguments."""
+
+    def __init__(self, replacements: Mapping[Any, Callable[..., Any]]) -> None:
+        super().__init__()
+        self._replacements = replacements
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if replacement := self._replacements.get(func):
+            return replacement(func, *args, **kwargs or {})
+        return func(*args, **kwargs or {})

@@ -1,0 +1,44 @@
+"""The graphs that the device compiles for each shape, and never drops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ...patching import NotNeeded, Original, Patcher, absent_before, fix
+
+if TYPE_CHECKING:
+    from ...backends import Backend
+
+# 315 shapes of batch held 13.7 GB in the report that the fix names.
+_BYTES_A_SHAPE = 44 * 10**6
+_SHARE_OF_MEMORY = 0.25
+_FEWEST_SHAPES = 32
+
+
+@fix(
+    "bounded-graph-cache",
+    "transformers.trainer",
+    symptom="On text of varied length, the graphs compiled for each shape fill the machine's memory.",
+    devices="MPS",
+    versions="torch 2.13 and later",
+    upstream="https://github.com/pytorch/pytorch/pull/181485",
+)
+def bounded_graph_cache(trainer: Any, backend: Backend, patch: Patcher) -> None:
+    if not backend.compiles_each_shape:
+        raise NotNeeded("this device keeps no graph for each shape")
+    absent_before("torch", "2.13")  # nothing could empty that cache
+    shapes: set[object] = set()
+
+    @patch.around(trainer.Trainer, "_prepare_inputs")
+    def prepare(original: Original, self: Any, inputs: Any) -> Any:
+        args = self.args
+        if isinstance(inputs, Mapping) and args.torch_empty_cache_steps is None and backend.owns(args.device):
+            shape = tuple(getattr(value, "shape", None) for value in inputs.values())
+            if shape not in shapes and len(shapes) >= _FEWEST_SHAPES:
+                room = (backend.total_memory(args.device) or 0) * _SHARE_OF_MEMORY
+                if len(shapes) * _BYTES_A_SHAPE >= room:
+                    backend.drop_graphs()
+                    shapes.clear()
+            shapes.add(shape)
+        return original(self, inputs)
