@@ -42,6 +42,10 @@ def test_kernels(profile):
     run_tests("test_properties.py", "test_dropout.py", "test_contract.py", "-k", chosen, simulate=profile)
 
 
+def test_fixed_tiles_on_a_mac():
+    run_tests("on_device_squares.py", simulate="mps")
+
+
 def test_the_package_can_be_the_first_import():
     code = """
         from hf_anydevice.attention import flash_attn_func

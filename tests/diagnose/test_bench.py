@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import json
 
@@ -78,6 +79,9 @@ def test_from_which_batch_size_the_device_wins(device_times, wins_from):
 @pytest.mark.parametrize("is_simulated", [False, True])
 def test_the_chart(is_simulated, encoding, block):
     measurements = CPU + timed("mps", {1: [2.0] * 3, 4: [2.0] * 3, 16: [2.0] * 3})
+    for place, stock in ((3, {"seconds": (2.5,) * 3}), (4, {"error": "no float64"})):
+        measured = measurements[place]
+        measurements[place] = dataclasses.replace(measured, stock=Measurement(measured.case, **stock))
     plan = Plan("[red]mine", ["train"], [1, 4, 16], ["float32"], 64)
     page = io.TextIOWrapper(io.BytesIO(), encoding)
     display.show(
@@ -86,7 +90,10 @@ def test_the_chart(is_simulated, encoding, block):
     page.seek(0)
     text = page.read()
     assert text.startswith("[red]mine")
-    assert f"1,024      512 {block * 14}  8.00x" in text
+    assert "2,000.0 2,500.0" in text
+    assert "2,000.0   fails" in text
+    assert "batch size 4: without the fixes, no float64" in text
+    assert f"1,024      512 {block * 8}  8.00x" in text
     assert ("wins from batch size 4 (8.00 times" in text) != is_simulated
     assert ("these times mean nothing" in text) == is_simulated
 
@@ -123,6 +130,8 @@ def test_a_simulated_device_that_runs_out_of_memory(models):
     assert single["peak_bytes"] == pytest.approx(cpu["peak_bytes"], rel=0.25)
     assert half["dtype"] == "float16"
     assert half["seconds"]
+    assert single["stock"]["seconds"]
+    assert cpu["stock"] is None
     assert large_cpu["seconds"]
     assert [each["limit"] for each in large] == ["out of memory"] * 2
     assert "6/6 train, batch size 1024, mps float16" in finished.stderr

@@ -25,7 +25,12 @@ PATCHES = series()
 PROOFS = [(patch, device) for patch in PATCHES for device in patch.proven_on]
 IN_CI = {"accelerate", "transformers", "out-of-memory-errors"}
 # The other fixes cannot see their gap without starting the device, so they wait for a release to be named.
-RETIRED_BY_A_PROBE = {"autocast-queries", "out-of-memory-errors", "tensor-parallel-backend"}
+RETIRED_BY_A_PROBE = {
+    "autocast-queries",
+    "experts-decoding",
+    "out-of-memory-errors",
+    "tensor-parallel-backend",
+}
 # The folder to put on the path, where it is not `src`.
 IMPORT_ROOTS = {"torch": ".", "sentence-transformers": "."}
 # torch's wheel does not carry its lint settings. These are ruff's rules for outright mistakes.

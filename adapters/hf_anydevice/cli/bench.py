@@ -27,7 +27,7 @@ _DEFAULTS_IF_SIMULATED = [1, 2], ["float32", "bfloat16"], 8
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("bench", help="compare the device with the CPU on a real model")
+    parser = commands.add_parser("bench", help="compare the device with the CPU, and patched with stock")
     parser.add_argument(
         "--model",
         default="distilbert/distilgpt2",

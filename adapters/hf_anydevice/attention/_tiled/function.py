@@ -14,6 +14,7 @@ from .._problem import Band, Options, Result
 from . import derivatives
 from .backward import allocate_gradients, backward
 from .forward import allocate_outputs, forward, log_sum_exp, signed_weights
+from .padding import padded
 from .slab import Inputs
 
 _TENSOR_COUNT = Inputs._fields.index("offset")
@@ -36,8 +37,12 @@ def tiled_attention(
     # The two passes can neither be transformed nor follow a mask's tangent.
     if not (is_traced() or options.wants_lse) and (is_transformed() or _is_dual(mask)):
         return Result(derivatives.written_out(inputs))
-    run = torch.ops.hf_anydevice.tiled_forward if is_traced() else _TiledAttention.apply
-    out, shift, total = run(*inputs)
+    if is_traced():
+        out, shift, total = torch.ops.hf_anydevice.tiled_forward(*inputs)
+    else:
+        out, shift, total = _TiledAttention.apply(*padded(inputs))
+        if out.shape[:2] != q.shape[:2]:
+            out, shift, total = (part[: len(q), : q.shape[1]].contiguous() for part in (out, shift, total))
     if not options.wants_lse:
         return Result(out)
     with torch.no_grad():

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ... import backends
 from .._problem import Band
+from .squares import Square, cheapest
 
 # A CPU wants the two tiles of the backward pass to stay in a core's cache.
 _CPU_TILE_BYTES = 2**20
@@ -48,21 +49,37 @@ class Plan(NamedTuple):
     blocks: list[Block]  # without those that see no key
 
 
-def make_plan(q: Tensor, k: Tensor, band: Band, mask: Tensor | None, dtype: torch.dtype) -> Plan:
+def make_plan(q: Tensor, k: Tensor, band: Band, mask: Tensor | None, drops: bool, dtype: torch.dtype) -> Plan:
     batch, query_count = q.shape[:2]
     key_count, key_heads = k.shape[1:3]
-    limits = choose_limits(q, k, band, dtype) if q.numel() and k.numel() else Limits(key_heads, 1, 1)
+    if square := square_for(q, k, band, mask, drops, dtype, must_fit=True):
+        limits = Limits(square.sequences * square.heads, square.queries, square.keys)
+    else:
+        limits = choose_limits(q, k, band, dtype) if q.numel() and k.numel() else Limits(key_heads, 1, 1)
     query_runs = _runs(0, query_count, limits.queries)
     blocks = []
     for queries, unmasked in zip(query_runs, _unmasked_keys(mask, query_runs, key_count), strict=True):
         start, stop = band.keys_seen(queries.start, queries.stop, key_count)
         start, stop = max(start, unmasked[0]), min(stop, unmasked[1])
         if start < stop:
-            blocks.append(Block(queries, _even_runs(start, stop, limits.keys)))
+            key_runs = square.key_runs(start, stop) if square else _even_runs(start, stop, limits.keys)
+            blocks.append(Block(queries, key_runs))
     sequence_runs = _runs(0, batch, max(1, limits.heads // key_heads))
     head_runs = _runs(0, key_heads, limits.heads)
     slabs = [(sequences, heads) for sequences in sequence_runs for heads in head_runs]
     return Plan(limits, slabs, blocks)
+
+
+def square_for(
+    q: Tensor, k: Tensor, band: Band, mask: Tensor | None, drops: bool, dtype: torch.dtype, must_fit: bool
+) -> Square | None:
+    """Not under a mask with a row for each query, which is too large to pad."""
+    backend = backends.for_device(q.device)
+    if backend is None or not backend.compiles_each_shape:
+        return None
+    if mask is not None and mask.shape[2:] != (1, k.shape[1]):
+        return None
+    return cheapest(q, k, band, drops, device_tile_bytes(q.device) // dtype.itemsize, must_fit)
 
 
 def choose_limits(q: Tensor, k: Tensor, band: Band, dtype: torch.dtype) -> Limits:

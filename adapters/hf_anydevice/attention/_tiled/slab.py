@@ -73,7 +73,7 @@ class Workspace:
         self.dtype = accumulation_dtype(inputs.q)
         self.group = inputs.q.shape[2] // inputs.k.shape[2]
         band = Band(inputs.offset, inputs.left, inputs.right)
-        self.plan: Plan = make_plan(inputs.q, inputs.k, band, inputs.mask, self.dtype)
+        self.plan: Plan = make_plan(inputs.q, inputs.k, band, inputs.mask, inputs.dropout_p > 0, self.dtype)
         self._buffers: dict[str, Tensor] = {}
         self._views: dict[tuple[str, tuple[int, ...]], Tensor] = {}
         self._triangles: dict[bool, Tensor] = {}
@@ -86,8 +86,11 @@ class Workspace:
         if (name, shape) not in self._views:
             size = math.prod(shape)
             if name not in self._buffers:
-                self._buffers[name] = self.inputs.q.new_empty(max(size, most), dtype=self.dtype)
-            self._views[name, shape] = self._buffers[name][:size].view(shape)
+                self._buffers[name] = self.inputs.q.new_empty(
+                    shape if size >= most else most, dtype=self.dtype
+                )
+            whole = self._buffers[name]
+            self._views[name, shape] = whole if whole.shape == shape else whole.view(-1)[:size].view(shape)
         return self._views[name, shape]
 
     def tile(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -99,7 +102,9 @@ class Workspace:
             size = self.plan.limits.queries
             hidden = self.inputs.q.new_full((size, size), -math.inf, dtype=self.dtype)
             hidden = hidden.triu(1) if upper else hidden.tril(-1)
-            self._triangles[upper] = hidden[:, None].expand(-1, self.group, -1).reshape(-1, size)
+            if self.group > 1:
+                hidden = hidden[:, None].expand(-1, self.group, -1).reshape(-1, size)
+            self._triangles[upper] = hidden
         return self._triangles[upper]
 
 
@@ -131,7 +136,8 @@ class Slab:
     def part(self, tensor: Tensor) -> Tensor:
         """This slab of a (B, L, heads, X) tensor, as a view (sequences, key heads, L, G or 1, X)."""
         grouped = tensor.unflatten(2, (self.inputs.k.shape[2], tensor.shape[2] // self.inputs.k.shape[2]))
-        return grouped[self._sequences, :, self._heads].transpose(1, 2)
+        is_whole = len(self.workspace.plan.slabs) == 1
+        return (grouped if is_whole else grouped[self._sequences, :, self._heads]).transpose(1, 2)
 
     def fold(self, tensor: Tensor) -> Tensor:
         """This slab as (N, rows, X), to be read only."""
@@ -166,7 +172,8 @@ class Slab:
         part.copy_(folded.view(part.shape))
 
     def _buffer(self, name: str, tensor: Tensor) -> Tensor:
-        return self.workspace.buffer(name, self.part(tensor).shape)
+        _, length, heads, width = tensor.shape
+        return self.workspace.buffer(name, (*self._shape, length, heads // self.inputs.k.shape[2], width))
 
     def rows(self, queries: slice) -> slice:
         return slice(queries.start * self.group, queries.stop * self.group)
@@ -241,5 +248,10 @@ class Slab:
             if reach >= 0 and start < stop:
                 hidden = self.workspace.triangle(upper)[: scores.shape[1], start - edge : stop - edge]
                 scores[:, :, start - keys.start : stop - keys.start].add_(hidden)
+                crossed = True
+            # A square tile may reach past the edge altogether.
+            start, stop = (edge + count, keys.stop) if upper else (keys.start, edge)
+            if reach >= 0 and (start := max(start, keys.start)) < (stop := min(stop, keys.stop)):
+                scores[:, :, start - keys.start : stop - keys.start].fill_(-math.inf)
                 crossed = True
         return crossed

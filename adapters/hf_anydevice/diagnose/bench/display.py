@@ -15,7 +15,7 @@ from rich.text import Text
 from .results import Measurement, Plan, Verdict, baseline_for, verdicts
 
 _TASK_NAMES = {"train": "Training", "generate": "Generation"}
-_BAR_WIDTH = 14
+_BAR_WIDTH = 8
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,24 @@ def as_json(run: Run) -> dict[str, Any]:
         "measurements": [
             {
                 **dataclasses.asdict(measurement.case),
-                "seconds": measurement.seconds,
-                "median_seconds": measurement.median if measurement.seconds else None,
-                "spread": measurement.spread if measurement.seconds else None,
-                "tokens_per_second": measurement.tokens_per_second if measurement.seconds else None,
-                "peak_bytes": measurement.peak_bytes,
-                "limit": measurement.limit or None,
-                "error": measurement.error or None,
+                **_figures(measurement),
+                "stock": measurement.stock and _figures(measurement.stock),
             }
             for measurement in run.measurements
         ],
         "verdicts": [dataclasses.asdict(verdict) for verdict in run.verdicts],
+    }
+
+
+def _figures(measurement: Measurement) -> dict[str, Any]:
+    return {
+        "seconds": measurement.seconds,
+        "median_seconds": measurement.median if measurement.seconds else None,
+        "spread": measurement.spread if measurement.seconds else None,
+        "tokens_per_second": measurement.tokens_per_second if measurement.seconds else None,
+        "peak_bytes": measurement.peak_bytes,
+        "limit": measurement.limit or None,
+        "error": measurement.error or None,
     }
 
 
@@ -90,7 +97,7 @@ def show(run: Run, console: Console) -> None:
 
 def _chart(measurements: Sequence[Measurement], block: str) -> Table:
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
-    for heading in ("Batch", "Where", "ms/step", "Spread", "Peak MiB", "Tokens/s", "", "vs CPU"):
+    for heading in ("Batch", "Where", "ms/step", "Stock", "Spread", "Peak MiB", "Tokens/s", "", "vs CPU"):
         table.add_column(heading, justify="left" if heading in ("Where", "") else "right", no_wrap=True)
     fastest = max((each.tokens_per_second for each in measurements if each.seconds), default=1)
     for measurement in measurements:
@@ -103,7 +110,8 @@ def _chart(measurements: Sequence[Measurement], block: str) -> Table:
         length = max(1, round(_BAR_WIDTH * measurement.tokens_per_second / fastest))
         table.add_row(
             *labels,
-            f"{measurement.median * 1000:,.1f}",
+            _milliseconds(measurement),
+            _milliseconds(measurement.stock) if measurement.stock else "",
             f"{measurement.spread:.0%}",
             f"{(measurement.peak_bytes or 0) / 2**20:,.0f}",
             f"{measurement.tokens_per_second:,.0f}",
@@ -113,8 +121,14 @@ def _chart(measurements: Sequence[Measurement], block: str) -> Table:
     return table
 
 
+def _milliseconds(measurement: Measurement) -> str:
+    return f"{measurement.median * 1000:,.1f}" if measurement.seconds else "fails"
+
+
 def _excuse(measurement: Measurement) -> str:
     case, reason = measurement.case, measurement.limit or measurement.error
+    if not reason and (stock := measurement.stock) and not stock.seconds:
+        reason = f"without the fixes, {stock.limit or stock.error}"
     return reason and f"{case.device} {case.dtype}, batch size {case.batch_size}: {reason}"
 
 

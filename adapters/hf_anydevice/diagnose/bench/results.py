@@ -37,6 +37,8 @@ class Measurement:
     # Why there are no times: a limit of the device, or else an error.
     limit: str = ""
     error: str = ""
+    # The same case with the fixes off, where there are any.
+    stock: Measurement | None = None
 
     @property
     def median(self) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import itertools
 import time
@@ -10,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+
+import hf_anydevice
 
 from ... import backends
 from ..._messages import UsageError
@@ -42,7 +45,17 @@ def measure_all(model: Any, cases: Sequence[Case], length: int) -> Iterator[Meas
         )
         if measurement.limit == OUT_OF_MEMORY:
             too_large.add(series)
+        if case.device != "cpu" and not measurement.limit and _has_fixes():
+            hf_anydevice.deactivate()
+            try:
+                measurement = dataclasses.replace(measurement, stock=_try(model, case, length))
+            finally:
+                hf_anydevice.activate()
         yield measurement
+
+
+def _has_fixes() -> bool:
+    return any(fix.state == "applied" for fix in hf_anydevice.status())
 
 
 def _generates(model: Any) -> bool:

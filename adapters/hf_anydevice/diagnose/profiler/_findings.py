@@ -132,7 +132,10 @@ def _shapes(tallies: Tallies) -> Iterator[Finding]:
                 f"in {tally.count:,} steps, from {min(tally.shapes)} to {max(tally.shapes)}. "
                 "The device prepares kernels for each."
             )
-            remedy = "Pad to a few lengths (`pad_to_multiple_of=64`), and keep the batch size fixed."
+            remedy = (
+                "Pad to a few lengths (`pad_to_multiple_of=64` for the collator or the tokenizer), and keep "
+                "the batch size fixed. Dropout then draws other numbers."
+            )
             yield _finding("changing-shapes", place.site, count, None, summary, remedy)
 
 

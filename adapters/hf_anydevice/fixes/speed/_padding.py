@@ -25,18 +25,20 @@ class Padding:
 
 # For each mask: its padding, and its version, which shows whether it has been written to since.
 _known = WeakIdKeyDictionary()
+# The same for the mask that a model has just been given. Only generation may rely on it, for the next token.
+_last_seen = WeakIdKeyDictionary()
 
 
-def of(mask: Any) -> Padding | None:
-    if not (is_ordinary(mask) and runs_eagerly()) or mask not in _known:
+def of(mask: Any, table: Any = _known) -> Padding | None:
+    if not (is_ordinary(mask) and runs_eagerly()) or mask not in table:
         return None
-    padding, version = _known[mask]
+    padding, version = table[mask]
     return padding if version == _version(mask) else None
 
 
-def share(padding: Padding | None, mask: Any) -> None:
+def share(padding: Padding | None, mask: Any, table: Any = _known) -> None:
     if padding is not None and is_ordinary(mask) and mask.ndim == 2 and not mask.is_cpu:
-        _known[mask] = padding, _version(mask)
+        table[mask] = padding, _version(mask)
 
 
 def _version(mask: Tensor) -> int | None:
@@ -63,7 +65,7 @@ def extending(original: Original, model: Any, outputs: Any, inputs: Any, *more: 
     before = {name: inputs[name] for name in _NAMES if is_ordinary(inputs.get(name))}
     updated = original(model, outputs, inputs, *more, **options)
     for name, mask in before.items() if runs_eagerly() else ():
-        share(of(mask) or Padding(), updated.get(name))
+        share(of(mask) or of(mask, _last_seen) or Padding(), updated.get(name))
     return updated
 
 
@@ -71,7 +73,11 @@ def preprocessing(
     original: Original, config: Any, embeddings: Any, mask: Any, *more: Any, **options: Any
 ) -> Any:
     prepared = original(config, embeddings, mask, *more, **options)
-    share(of(mask), prepared[1])
+    if runs_eagerly() and is_ordinary(mask):
+        padding = of(mask) or Padding()
+        share(padding, mask, _last_seen)
+        if prepared[1] is not mask:  # a boolean mask is handed on as it is
+            share(padding, prepared[1])
     return prepared
 
 

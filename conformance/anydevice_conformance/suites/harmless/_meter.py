@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _PRODUCTS = frozenset({"addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "linear", "matmul", "mm", "mv"})
+_FLUSHES = ("empty_cache", "clear_graph_cache")
 _COPIES = frozenset({"_to_copy", "copy_", "to"})
 _INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
 _READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
@@ -69,11 +70,11 @@ class Meter(TorchDispatchMode):
         folders = {Path(inspect.getfile(runtime)).parent for runtime in runtimes if inspect.ismodule(runtime)}
         for entry in profile.getstats():
             code = entry.code
-            if isinstance(code, str) or code.co_name not in ("empty_cache", "synchronize"):
+            if isinstance(code, str) or code.co_name not in (*_FLUSHES, "synchronize"):
                 continue
             if Path(code.co_filename).parent not in folders:
                 continue
-            if code.co_name == "empty_cache":
+            if code.co_name in _FLUSHES:
                 self.costs.cache_flushes += entry.callcount
             else:
                 self.costs.syncs["synchronize"] += entry.callcount
