@@ -127,5 +127,6 @@ class _RmsNorm(torch.autograd.Function):
         if not ctx.needs_input_grad[0]:
             return None, grad_weight, None
         grad = grad if weight is None else grad * weight
-        along = (grad * unit).mean(-1, keepdim=True)
-        return torch.addcmul(grad, unit, along, value=-1) * scale, grad_weight, None
+        # Only operators that `is_grads_batched` has rules for may touch the gradient.
+        along = (grad * unit).sum(-1, keepdim=True)
+        return grad.sub(unit * along, alpha=1 / x.shape[-1]) * scale, grad_weight, None

@@ -49,7 +49,7 @@ def moving(original: Original, batch: Any, *arguments: Any, **options: Any) -> A
     """Around a move of a batch: the last moment at which a look at its mask is free."""
     if not isinstance(batch, Mapping) or not runs_eagerly() or torch.is_inference_mode_enabled():
         return original(batch, *arguments, **options)
-    masks = {name: mask for name in _NAMES if is_ordinary(mask := batch.get(name)) and mask.is_cpu}
+    masks = {name: batch[name] for name in _NAMES if is_ordinary(batch.get(name)) and batch[name].is_cpu}
     moved = original(batch, *arguments, **options)
     for name, mask in masks.items():
         if isinstance(moved, Mapping) and mask.ndim == 2 and not mask.is_floating_point():

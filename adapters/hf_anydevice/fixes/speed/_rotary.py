@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from ..._modes import unobserved
 from ...patching import Original
@@ -36,7 +37,23 @@ def wrapper_for(function: Any, device_type: str) -> Original | None:
 def _turned(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_at: int) -> tuple[Tensor, Tensor]:
     size = q.shape[-1]
     cos, sin = cos.unsqueeze(heads_at), sin.unsqueeze(heads_at) * _signs(size, sin.dtype, sin.device)
-    return q * cos + q.roll(size // 2, -1) * sin, k * cos + k.roll(size // 2, -1) * sin
+    return q * cos + _swapped(q) * sin, k * cos + _swapped(k) * sin
+
+
+def _swapped(x: Tensor) -> Tensor:
+    if is_legacy_batchedtensor(x):  # `is_grads_batched` would roll its gradients one by one
+        return torch.cat(x.chunk(2, -1)[::-1], -1)
+    return _Swap.apply(x) if x.requires_grad and torch.is_grad_enabled() else x.roll(x.shape[-1] // 2, -1)
+
+
+class _Swap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _swapped(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _swapped(grad)
 
 
 @functools.cache

@@ -59,6 +59,9 @@ class Meter(TorchDispatchMode):
             self.costs.operators[name] += 1
         if name in _PRODUCTS:
             self.costs.matmul_shapes.add(f"{name}{[tuple(factor.shape) for factor in inputs]}")
+        elif name == "_grouped_mm" and is_sync and len(inputs) == 3:
+            sizes = inputs[2].cpu().diff(prepend=torch.zeros(1, device="cpu")).tolist()
+            self.costs.matmul_shapes |= {f"mm{[size, inputs[1].shape[-2:]]}" for size in sizes if size}
         return result
 
     @contextlib.contextmanager
