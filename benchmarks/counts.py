@@ -28,7 +28,7 @@ WARM_UP, MEASURED = 2, 8
 Figures = dict[str, dict[str, Any]]
 
 
-def measure(is_timed: bool) -> Figures:
+def measure(is_timed: bool, units: list[str]) -> Figures:
     import torch
     import workloads
 
@@ -36,7 +36,7 @@ def measure(is_timed: bool) -> Figures:
 
     device, figures = hf_anydevice.device(), {}
     jobs = [("step", name) for name in workloads.TRAINED] + [("token", name) for name in workloads.GENERATING]
-    for unit, name in jobs:
+    for unit, name in (job for job in jobs if job[0] in units):
         meter, marks = None if is_timed else _meter(device), []
 
         def tick(number: int, meter: Any = meter, marks: list[Any] = marks) -> None:
@@ -99,9 +99,9 @@ def _meter(device: Any) -> Any:
     return Counting()
 
 
-def in_a_process(variables: dict[str, str], is_timed: bool) -> Figures:
+def in_a_process(variables: dict[str, str]) -> Figures:
     quiet = {"TRANSFORMERS_VERBOSITY": "error", "USE_HUB_KERNELS": "0"}
-    command = [sys.executable, __file__, "--child", *["--time"] * is_timed]
+    command = [sys.executable, __file__, "--child", *sys.argv[1:]]
     finished = subprocess.run(
         command, env=os.environ | quiet | variables, capture_output=True, text=True, check=False
     )
@@ -133,10 +133,11 @@ def main() -> int:
     parser.add_argument("--simulate", action="append", metavar="PROFILE", help="default: mps, rocm and mlu")
     parser.add_argument("--device", help="a real one, as HF_ANYDEVICE_DEVICE names it")
     parser.add_argument("--time", action="store_true", help="milliseconds in place of counts; needs --device")
+    parser.add_argument("--only", action="append", choices=("step", "token"))
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
-        print(json.dumps(measure(options.time)))
+        print(json.dumps(measure(options.time, options.only or ["step", "token"])))
         return 0
     if options.time and not options.device:
         parser.error("a simulated device's times mean nothing, so --time needs --device")
@@ -145,7 +146,7 @@ def main() -> int:
     variable = "HF_ANYDEVICE_DEVICE" if options.device else "HF_ANYDEVICE_SIMULATE"
     columns = ("ms",) if options.time else MEASURES
     for device in [options.device] if options.device else options.simulate or ["mps", "rocm", "mlu"]:
-        sides = [in_a_process({variable: device, "HF_ANYDEVICE": on}, options.time) for on in "01"]
+        sides = [in_a_process({variable: device, "HF_ANYDEVICE": on}) for on in "01"]
         kind = "real" if options.device else "simulated"
         table = Table(f"{device} ({kind}), stock > patched", *columns, box=None)
         for work in sides[0]:

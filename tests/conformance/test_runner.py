@@ -236,7 +236,7 @@ def test_the_search_finds_a_fix_that_is_needed_and_invents_none(likely):
         (
             ["--suite", "smok"],
             {},
-            "smoke, fixes, runtime, accelerate, transformers, architectures, kernels, harmless, all",
+            "smoke, fixes, runtime, accelerate, transformers, architectures, kernels, harmless, peft, trl",
         ),
         (["--checkout", "."], {}, "is no checkout"),
     ],
