@@ -21,7 +21,7 @@ def compare(before: Result, after: Result) -> Difference:
     difference = Difference()
     for test in after.tests:
         old = earlier.pop(test.id, None)
-        was, now = old.judged.status if old else None, test.judged.status
+        was, now = old.judged.counted if old else None, test.judged.counted
         if now in FAILING:
             if was not in FAILING:
                 difference.new_failures.append(test)

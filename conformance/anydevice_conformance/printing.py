@@ -15,6 +15,8 @@ from .results import FAILING, MODES, UNEXPECTED, Result, Status, Test, Verdict
 
 _MOST_ROWS_BY_TEST = 25
 _MOST_LISTED = 20
+_MOST_CAUSES = 5
+_WIDTH = 80
 
 
 def new_console(stderr: bool = False) -> Console:
@@ -25,17 +27,36 @@ def new_console(stderr: bool = False) -> Console:
 def show_result(result: Result, console: Console) -> None:
     console.print(f"\n{_plain(result.device.label)}: {_plain(result.device.description)}", style="bold")
     is_short = len(result.tests) <= _MOST_ROWS_BY_TEST
-    console.print(_by_test(result.tests) if is_short else _by_feature(result.tests), soft_wrap=False)
+    console.print(
+        _by_test(result.tests) if is_short else _by_feature(result.tests), soft_wrap=False, width=_WIDTH
+    )
     for note in result.notes:
         console.print(_plain(note), style="yellow")
     if unexpected := [test for test in result.tests if test.verdict in UNEXPECTED]:
         _list("Unexpected failures", unexpected, console, "red")
     if passes := [test for test in result.tests if test.verdict is Verdict.UNEXPECTED_PASS]:
         _list("Unexpected passes, to take off the list of known failures", passes, console, "yellow")
-    verdicts = result.verdicts()
-    console.print(", ".join(f"{verdict}: {verdicts[verdict]}" for verdict in Verdict if verdicts[verdict]))
-    if not is_short and (score := totals.score(result.tests)).applicable:
-        console.print(str(score))
+    for total in totals.totals(result.tests):
+        _show_total(total, console)
+
+
+def _show_total(total: totals.Total, console: Console) -> None:
+    console.print(f"\n{total.title}", style="bold")
+    if not total.tallies:
+        return
+    table = Table(
+        "", *(Column(title, justify="right") for title in totals.HEADINGS), box=None, pad_edge=False
+    )
+    for mode, tally in total.tallies.items():
+        table.add_row(mode, *(f"{figure:,}" for figure in tally.figures))
+    console.print(table, soft_wrap=False)
+    for mode, tally in total.tallies.items():
+        causes = tally.reasons(totals.Standing.FAILED)
+        for cause, count in causes[:_MOST_CAUSES]:
+            line = f"{count:>6,} {mode}: {_plain(cause)}"
+            console.print(line, style="dim", soft_wrap=False, no_wrap=True, overflow="ellipsis", width=_WIDTH)
+        if others := causes[_MOST_CAUSES:]:
+            console.print(f"{sum(count for _, count in others):>6,} {mode}: other causes", style="dim")
 
 
 def show_difference(before: Result, after: Result, difference: Difference, console: Console) -> None:
@@ -53,7 +74,7 @@ def show_difference(before: Result, after: Result, difference: Difference, conso
 def _by_test(tests: Sequence[Test]) -> Table:
     table = _table("Test", Column("", overflow="fold"))
     for test in tests:
-        statuses = [getattr(test, mode).status for mode in MODES]
+        statuses = [getattr(test, mode).counted for mode in MODES]
         name = test.id.rpartition("::")[2].removeprefix("test_").replace("_", " ")
         cells = [Text(status.value, _colour([status])) for status in statuses]
         table.add_row(Text(_plain(name)), *cells, Text(_plain(_remark(test)), "dim"))
@@ -61,9 +82,6 @@ def _by_test(tests: Sequence[Test]) -> Table:
 
 
 def _remark(test: Test) -> str:
-    if test.verdict is Verdict.MENDED:
-        why = test.stock.message.partition("\n")[0].removeprefix("AssertionError: ")
-        return f"stock: {why if len(why) < 100 else why[:99] + '…'}"
     return "" if test.verdict in (Verdict.PASS, Verdict.SKIP, Verdict.NOT_RUN) else test.verdict.value
 
 
@@ -71,11 +89,10 @@ def _by_feature(tests: Sequence[Test]) -> Table:
     groups = collections.defaultdict(list)
     for test in tests:
         groups[f"{test.suite}: {test.feature}"].append(test)
-    table = _table("Passed, of those that ran")
+    table = _table("Passed", Column("Of all", no_wrap=True))
     for name, group in groups.items():
-        table.add_row(
-            Text(_plain(name)), *(_count([getattr(t, mode).status for t in group]) for mode in MODES)
-        )
+        counts = (_count([getattr(test, mode).counted for test in group]) for mode in MODES)
+        table.add_row(Text(_plain(name)), *counts, str(len(group)))
     return table
 
 
@@ -85,8 +102,7 @@ def _table(first: str, *more: Column) -> Table:
 
 
 def _count(statuses: Sequence[Status]) -> Text:
-    ran = [status for status in statuses if status is Status.PASS or status in FAILING]
-    return Text(f"{ran.count(Status.PASS)}/{len(ran)}" if ran else "-", _colour(ran))
+    return Text(str(statuses.count(Status.PASS)), _colour(statuses))
 
 
 def _colour(statuses: Sequence[Status]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal
@@ -24,6 +25,15 @@ MODES: tuple[Mode, ...] = ("cpu", "stock", "patched")
 _SUITES_EXCUSED_BY_CPU = ("accelerate", "architectures", "diffusers", "kernels", "peft", "transformers")
 # It describes the bare runtime, which some fixes change on purpose.
 STOCK_ONLY_SUITE = "runtime"
+
+
+# In the error's own line, or that of an error which it was raised from.
+_NO_NETWORK = re.compile(
+    r"(\A|^E ).*(LocalEntryNotFoundError|OfflineModeIsEnabled|HfHubHTTPError|GatedRepoError|URLError"
+    r"|httpx\d*\.\w*Error|requests\.exceptions|ouldn't (connect to|reach) "
+    r"|name resolution|Name or service not known)",
+    re.MULTILINE,
+)
 
 
 class _Text(str, enum.Enum):
@@ -75,6 +85,11 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     message: str = ""
     seconds: float = 0.0
 
+    @property
+    def counted(self) -> Status:
+        """A failure of the network says nothing of the device."""
+        return Status.NOT_RUN if self.status in FAILING and _NO_NETWORK.search(self.message) else self.status
+
 
 NOT_RUN = Outcome(Status.NOT_RUN)
 
@@ -104,11 +119,11 @@ class Test(msgspec.Struct, omit_defaults=True, gc=False):
 
     @property
     def verdict(self) -> Verdict:
-        status = self.judged.status
+        status = self.judged.counted
         if status is Status.PASS:
             if self.known:
                 return Verdict.UNEXPECTED_PASS
-            return Verdict.MENDED if self.stock.status in FAILING else Verdict.PASS
+            return Verdict.MENDED if self.stock.counted in FAILING else Verdict.PASS
         if status not in FAILING:
             return Verdict.SKIP if status is Status.SKIP else Verdict.NOT_RUN
         if self.stock.status is Status.PASS:
@@ -116,7 +131,7 @@ class Test(msgspec.Struct, omit_defaults=True, gc=False):
         if self.known:
             return Verdict.KNOWN if self.known.applies else Verdict.NOT_APPLICABLE
         was_collected = "::" in self.id
-        if was_collected and self.cpu.status in FAILING and self.suite in _SUITES_EXCUSED_BY_CPU:
+        if was_collected and self.cpu.counted in FAILING and self.suite in _SUITES_EXCUSED_BY_CPU:
             return Verdict.UPSTREAM
         return Verdict.FAILURE
 

@@ -38,9 +38,34 @@ def test_a_file_that_cannot_be_imported_is_never_blamed_on_upstream():
     assert results.Test("accelerate/tests/test_b.py", "", error, error, error).verdict in results.UNEXPECTED
 
 
-def test_the_score_counts_known_failures_and_rounds_down(sample_path):
-    assert totals.score(results.read(sample_path).tests) == (4, 2, 3)
-    assert "patched 9,999 (99.9%)" in str(totals.Score(10_000, 0, 9_999))
+def test_one_error_is_one_cause_and_wrong_results_are_told_apart():
+    def failing(message, fix):
+        passed = results.Outcome(results.Status.PASS)
+        return results.Test(
+            "smoke/a.py::b", "", passed, results.Outcome(results.Status.FAIL, message), passed, (fix,)
+        )
+
+    tests = [
+        failing(f"ValueError: no card {number}\n  line {number}", f"fix-{number}") for number in (0, 1, 12)
+    ]
+    tests += [failing("AssertionError: not close", fix) for fix in ("rng", "precision")]
+    [total] = totals.totals(tests)
+    assert total.tallies["stock"].figures == [0, 5, 0, 0, 3]
+
+
+@pytest.mark.parametrize(
+    ("message", "is_network"),
+    [
+        ("OSError: We couldn't connect to 'https://huggingface.co' to load the files", True),
+        ("ValueError: no kernel\n\nE   huggingface_hub.errors.LocalEntryNotFoundError: not cached", True),
+        ("ValueError: no kernel\n\n    except LocalEntryNotFoundError:", False),
+    ],
+)
+def test_a_failure_of_the_network_is_not_run_and_mends_nothing(message, is_network):
+    passed, failed = results.Outcome(results.Status.PASS), results.Outcome(results.Status.FAIL, message)
+    test = results.Test("fixes/a.py::b", "", passed, failed, passed)
+    assert str(test.verdict) == ("pass" if is_network else "mended")
+    assert totals.place_of(test, "stock").standing == ("not run" if is_network else "failed")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

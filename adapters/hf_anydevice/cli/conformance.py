@@ -26,7 +26,7 @@ def add_to(commands: Any) -> None:
     add_many = functools.partial(run.add_argument, action="append", default=[])
     add_many(
         "--suite",
-        help="smoke (the default), fixes, runtime, kernels, harmless, architectures, a library's name, or all",
+        help="smoke (the default), fixes, runtime, kernels, harmless, architectures, a library, or all",
     )
     add_many("--simulate", metavar="PROFILE", help="a simulated device, in place of this machine's")
     add_many("--test", metavar="ID", help="only this test, class or file, named as in a result")

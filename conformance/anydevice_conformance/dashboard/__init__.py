@@ -7,8 +7,8 @@ from pathlib import Path
 
 import jinja2
 
-from .. import files
-from ..results import Kind, Result, Status
+from .. import files, totals
+from ..results import Kind, Result
 from .columns import merge
 from .page_data import page_data
 
@@ -26,7 +26,8 @@ def write(results: Iterable[Result], folder: Path) -> Path:
     page = templates.get_template("index.html.jinja").render(
         columns=columns,
         data=page_data(columns),
-        statuses=list(Status),
+        headings=totals.HEADINGS,
+        standings=list(totals.Standing),
         any_simulated=any(column.device.kind is Kind.SIMULATED for column in columns),
     )
     files.write_atomically(folder / "index.html", page.encode())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,7 +9,15 @@ from dataclasses import dataclass, field
 import msgspec
 
 from .. import totals
-from ..results import STOCK_ONLY_SUITE, UNEXPECTED, Device, Environment, Mode, Result, Status, Test
+from ..results import UNEXPECTED, Device, Environment, Result, Status, Test
+
+_RELEASES = ("transformers", "accelerate", "torch")
+_MAKERS = {
+    "mlu": "Cambricon",
+    "mps": "Apple Mac MacBook macOS Metal M1 M2 M3 M4 M5",
+    "ocl": "OpenCL",
+    "rocm": "AMD Radeon Instinct HIP",
+}
 
 
 @dataclass
@@ -23,9 +30,20 @@ class Column:
     @property
     def release_line(self) -> str:
         packages = self.environment.packages
-        return ", ".join(
-            f"{name} {packages[name]}" for name in ("transformers", "accelerate") if name in packages
-        )
+        return ", ".join(f"{name} {packages[name]}" for name in _RELEASES if name in packages)
+
+    @property
+    def torch(self) -> str:
+        return ".".join(self.environment.packages.get("torch", "unknown").split(".")[:2])
+
+    @property
+    def words(self) -> list[str]:
+        """What a visitor may call the device. The first is its maker."""
+        return [*_MAKERS.get(self.device.backend, "").split(), self.device.backend]
+
+    @property
+    def title(self) -> str:
+        return f"{self.words[0]} {self.device.name}" if self.device.backend in _MAKERS else self.device.name
 
     @property
     def notes(self) -> list[str]:
@@ -44,16 +62,12 @@ class Column:
         return f"{variable}hf-anydevice conformance run{simulate}"
 
     @property
-    def score(self) -> totals.Score:
-        return totals.score(self.tests.values())
+    def totals(self) -> list[totals.Total]:
+        return totals.totals(self.tests.values())
 
     @property
     def unexpected(self) -> int:
         return sum(test.verdict in UNEXPECTED for test in self.tests.values())
-
-    def counts(self, mode: Mode) -> collections.Counter[Status]:
-        compared = (test for test in self.tests.values() if test.suite != STOCK_ONLY_SUITE)
-        return collections.Counter(getattr(test, mode).status for test in compared)
 
 
 def merge(results: Iterable[Result]) -> list[Column]:

@@ -113,7 +113,7 @@ def _assemble(
         if test_id in containers:
             continue
         cpu, stock, patched = (_outcome(journal, lane, test_id) for lane in lanes)
-        is_mended = stock.status in FAILING and patched.status is Status.PASS
+        is_mended = stock.counted in FAILING and patched.status is Status.PASS
         fixes = journal.mended.get((lanes[-1], test_id), ()) if is_mended else ()
         tests.append(Test(test_id, feature, cpu, stock, patched, fixes, expectations.of(test_id)))
     notes = [note for part in parts for note in part.notes]

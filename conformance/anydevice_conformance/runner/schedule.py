@@ -144,7 +144,7 @@ class Schedule:
             for test in self._journal.listed[lane.name, part.name]
             if (lane.name, test) not in self._journal.mended
             and (stock, test) in outcomes
-            and outcomes[stock, test].status in (Status.FAIL, Status.ERROR)
+            and outcomes[stock, test].counted in (Status.FAIL, Status.ERROR)
             and outcomes[lane.name, test].status is Status.PASS
         ]
         found: list[str] = []
