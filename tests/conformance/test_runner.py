@@ -17,6 +17,7 @@ from anydevice_conformance import printing, results, runner
 from anydevice_conformance.errors import ConformanceError
 from anydevice_conformance.runner import catalogue
 from anydevice_conformance.runner.attribution import find_fix
+from anydevice_conformance.runner.privacy import Scrubber
 from interpreters import environment, heed_ctrl_c, run, run_code
 
 COMMAND = ["-m", "hf_anydevice.cli", "conformance", "run"]
@@ -66,12 +67,21 @@ def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
         def test_crashes():
             if IS_PATCHED:
                 if os.fork() == 0:  # it keeps the worker's pipes open
-                    time.sleep(4)
+                    (HERE / "forked").write_text(str(os.getpid()))
+                    time.sleep(600)
                     os._exit(0)
+                while not (HERE / "forked").exists(): time.sleep(0.01)
                 os.write(2, b"last words")
                 os.abort()
         def test_hangs():
             if IS_PATCHED: time.sleep(600)
+        def test_hangs_with_the_gil():
+            if IS_PATCHED: __import__("ctypes").PyDLL(None).sleep(600)
+        def test_hangs_after_failing(request):
+            if IS_PATCHED: request.addfinalizer(lambda: time.sleep(600))
+            assert not IS_PATCHED
+        def test_leaves():
+            if IS_PATCHED: os._exit(0)
         def test_prints_and_reads(): os.write(1, b"{}\\n"); assert os.read(0, 1) == b""
         """,
         test_offload="assert DEVICE == 'cpu', 'no import'\ndef test_in_a_broken_file(): pass",
@@ -84,6 +94,9 @@ def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
         "test_skips": "skip, skip: skip",
         "test_crashes": "pass, crash: broken by a fix",
         "test_hangs": "pass, timeout: broken by a fix",
+        "test_hangs_with_the_gil": "pass, timeout: broken by a fix",
+        "test_hangs_after_failing": "pass, timeout: broken by a fix",
+        "test_leaves": "pass, crash: broken by a fix",
         "test_prints_and_reads": "pass, pass: pass",
         "test_in_a_broken_file": "pass, error: unexpected failure",
         "accelerate/tests/test_utils.py": "error, error: unexpected failure",
@@ -92,6 +105,26 @@ def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
     assert tests["test_skips"].patched.message == "not today"
     assert "last words" in tests["test_crashes"].patched.message
     assert "test_hangs" in tests["test_hangs"].patched.message  # where it stood
+    assert "last words" not in tests["test_leaves"].patched.message
+
+
+def test_a_crash_during_collection_is_every_test_s_outcome(checkout):
+    [tests] = run_without_torch(checkout(test_hooks="IS_PATCHED and os.abort()\ndef test_it(): pass"))
+    assert {name: f"{t.stock.status}, {t.patched.status}" for name, t in tests.items()} == {
+        "test_it": "pass, crash"
+    }
+
+
+def test_a_run_stops_at_its_deadline_and_goes_on_later(checkout):
+    root = checkout(
+        test_hooks="def test_it():\n    while IS_PATCHED and not (HERE / 'go').exists(): time.sleep(1)"
+    )
+    [tests] = run_without_torch(root, deadline=time.monotonic() + 5)
+    assert all(test.patched.status is results.Status.NOT_RUN for test in tests.values())
+    (root / "tests/go").touch()
+    [tests] = run_without_torch(root)
+    assert tests["test_it"].patched.status is results.Status.PASS
+    assert len(list((root / "out").iterdir())) == 1
 
 
 def test_in_parallel_each_chosen_test_runs_once_and_the_cpu_is_shared(checkout):
@@ -136,6 +169,22 @@ def test_a_result_names_no_user_host_home_or_token(checkout):
     assert tests["test_it"].stock.message.startswith("OSError: <user> at <host> in ~/models with <secret>")
     [text] = [path.read_text() for path in (root / "out").iterdir()]
     assert [word for word in [*private, str(root)] if word in text.replace("<user>", "")] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "scrubbed"),
+    [
+        ("no file '/data/acme/llm/a.bin'", "no file '<folder>/a.bin'"),
+        (r"in D:\acme\llm\a.py", r"in <folder>\a.py"),
+        ("../../acme/a.py:3: in f", "<folder>/a.py:3: in f"),
+        ("Pool(host='hub.acme.lan', port=443) at 10.0.3.17.", "Pool(host='<host>', port=443) at <host>."),
+        ("https://hub.acme.lan/x for ada@acme.com", "https://<host>/x for <address>"),
+        ("https://github.com.acme.lan/x", "https://<host>/x"),
+        *[(text, text) for text in ("https://huggingface.co/a/b/c", "q@k.transpose(1, 2) / 2, torch 2.13.0")],
+    ],
+)
+def test_folders_and_hosts_of_any_name_are_private(text, scrubbed):
+    assert Scrubber()(text) == scrubbed
 
 
 def wait_until(condition):

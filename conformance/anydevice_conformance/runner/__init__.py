@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from . import catalogue, targets
 from .catalogue import Part
 from .journal import Journal
 from .progress import LiveProgress
-from .schedule import Lane, Schedule
+from .schedule import Lane, Schedule, Stopped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Options:
     known_failures: Path | None = None
     jobs: int = 1
     timeout: float = 300
+    # By `time.monotonic`. The run then stops as after Ctrl-C.
+    deadline: float = math.inf
 
 
 def run(options: Options, console: Console) -> dict[Path, Result]:
@@ -60,7 +63,7 @@ def run_parts(
         for note in part.notes:
             console.print(note, style="yellow")
     selection = [(part.pytest_arguments(), part.only, part.notes) for part in parts]
-    journal = Journal(options.out, [devices, environment, selection, targets.skipped_fixes()])
+    journal = Journal.begin(options.out, [devices, environment, selection, targets.skipped_fixes()])
     if journal.outcomes:
         console.print(
             f"Going on after {len(journal.outcomes)} outcomes. To start again instead, delete {journal.path}"
@@ -69,10 +72,12 @@ def run_parts(
     try:
         try:
             with LiveProgress(console) as progress:
-                Schedule(devices, parts, journal, progress, options.jobs, options.timeout).run()
+                schedule = Schedule(journal, progress, options.jobs, options.timeout, options.deadline)
+                schedule.run(devices, parts)
             is_finished = True
-        except KeyboardInterrupt:
-            console.print("Interrupted. Nothing is lost: the same command goes on from here.", style="yellow")
+        except (KeyboardInterrupt, Stopped) as reason:
+            why = "The time is up" if isinstance(reason, Stopped) else "Interrupted"
+            console.print(f"{why}. Nothing is lost: the same command goes on from here.", style="yellow")
         if is_finished and not journal.outcomes:
             raise nothing_selected
         for wanted in options.tests if is_finished else ():
@@ -104,6 +109,8 @@ def _assemble(
     for part in parts:
         for lane in reversed(lanes):
             features |= journal.listed.get((lane, part.name), {})
+            if (lane, part.suite) in journal.outcomes:
+                features[part.suite] = "collection"
     # Where another lane could list a file's tests, they speak for it.
     containers = {
         test_id.partition(mark)[0] for test_id in features if "::" in test_id for mark in ("::", "/")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import shutil
 import threading
@@ -49,40 +50,57 @@ _Record = Started | Listed | Finished | Mended | Noted
 
 
 class Journal:
-    def __init__(self, folder: Path, identity: object) -> None:
-        """Only a run with an equal `identity` takes up this journal."""
-        digest = hashlib.sha256(msgspec.json.encode([_VERSION, identity])).hexdigest()[:16]
-        self.path = folder / f".unfinished-{digest}.jsonl"
+    """The runner and its workers each have one on the same file, to which they only append."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
         # Where a suite may leave what its other lanes need not work out again.
-        self.scratch = self.path.with_suffix(".scratch")
+        self.scratch = path.with_suffix(".scratch")
         self.started = datetime.now(timezone.utc)
         self.listed: dict[tuple[str, str], dict[str, str]] = {}
         self.outcomes: dict[tuple[str, str], Outcome] = {}
         self.mended: dict[tuple[str, str], tuple[str, ...]] = {}
         self.notes: dict[tuple[str, str], None] = {}
         self._lock = threading.Lock()
+        self._file, self._read = path.open("a+b", buffering=0), 0
+        self.catch_up()
+
+    @classmethod
+    def begin(cls, folder: Path, identity: object) -> Journal:
+        """Only a run with an equal `identity` takes up an unfinished journal."""
+        digest = hashlib.sha256(msgspec.json.encode([_VERSION, identity])).hexdigest()[:16]
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._file = self.path.open("a+b", buffering=0)
+            journal = cls(folder / f".unfinished-{digest}.jsonl")
         except OSError as error:
             raise ConformanceError(
                 f"cannot write into {folder}: {error.strerror}. Name another --out."
             ) from None
-        self._replay()
-        if not self.outcomes:
-            shutil.rmtree(self.scratch, ignore_errors=True)
-        self.add(Started(self.started))
+        if not journal.outcomes:
+            shutil.rmtree(journal.scratch, ignore_errors=True)
+        journal.add(Started(journal.started))
+        return journal
 
     def add(self, record: _Record) -> None:
         with self._lock:
             try:
-                # The line break comes first, to close a line that a kill cut short.
-                self._file.write(b"\n" + msgspec.json.encode(record))
+                # The first line break closes a line that a kill cut short.
+                self._file.write(b"\n%b\n" % msgspec.json.encode(record))
             except OSError as error:
                 raise ConformanceError(
                     f"cannot write {self.path}: {error.strerror}. The same command goes on from here."
                 ) from None
             self._take(record)
+
+    def catch_up(self) -> None:
+        with self._lock:
+            self._file.seek(self._read)
+            *lines, unfinished = (new := self._file.read()).split(b"\n")
+            self._read += len(new) - len(unfinished)
+            for line in filter(None, lines):
+                # The test of a cut line runs again.
+                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                    self._take(msgspec.json.decode(line, type=_Record))
 
     def close(self, keep: bool) -> None:
         self._file.close()
@@ -90,19 +108,13 @@ class Journal:
             self.path.unlink(missing_ok=True)
             shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _replay(self) -> None:
-        for line in self.path.read_bytes().split(b"\n"):
-            try:
-                self._take(msgspec.json.decode(line, type=_Record))
-            except (msgspec.DecodeError, UnicodeDecodeError):
-                continue  # the test of a cut line runs again
-
     def _take(self, record: _Record) -> None:
         match record:
             case Started():
                 self.started = record.at
             case Listed():
-                self.listed[record.lane, record.part] = record.features
+                earlier = self.listed.get((record.lane, record.part), {})  # another shard's
+                self.listed[record.lane, record.part] = earlier | record.features
             case Finished():
                 self.outcomes[record.lane, record.test] = record.outcome
             case Mended():

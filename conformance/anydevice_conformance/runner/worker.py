@@ -1,112 +1,125 @@
-"""A child process: pytest, which collects once and then runs one test for each request.
-
-Usage: python -m anydevice_conformance.runner.worker SUITE ROOT PYTEST_ARGUMENT…
-"""
+"""A child process: pytest, with a plug-in that passes over what the journal has and adds the rest to it."""
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import os
-import queue
+import pickle
 import sys
 import threading
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import psutil
 import pytest
 
 import hf_anydevice
 
-from ..results import Outcome, Status
-from .protocol import Case, Collected, Ran, Refused, Reply, Request
+from ..results import FAILING, Outcome, Status
+from .attribution import find_fix
+from .job import IN_HAND, Job, end_with_descendants
+from .journal import Finished, Journal, Listed, Mended, Noted
 
-
-class _Channel:
-    """Takes over the standard streams, so that nothing a test prints or reads can get in the way."""
-
-    def __init__(self) -> None:
-        self._input = os.fdopen(os.dup(0), "rb", buffering=0)
-        self._output = os.fdopen(os.dup(1), "wb")
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
-        self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def send(self, reply: Reply) -> None:
-        self._output.write(msgspec.json.encode(reply) + b"\n")
-        self._output.flush()
-
-    def _listen(self) -> None:
-        for line in self._input:
-            self.requests.put(msgspec.json.decode(line, type=Request))
-        # The runner was killed, and a test that hangs would now hold the device for ever.
-        try:
-            for child in psutil.Process().children(recursive=True):
-                child.kill()
-        finally:
-            os._exit(1)
+_COLLECTION_SECONDS = 900
 
 
 class _Plugin:
-    def __init__(self, channel: _Channel, suite: str, root: Path) -> None:
-        self._channel, self._suite, self._root = channel, suite, root
-        self._files: dict[str, Outcome] = {}
+    def __init__(self, job: Job) -> None:
+        self._job, self._journal, self._in_hand = job, Journal(job.journal), Path(IN_HAND).resolve()
+        self._features: dict[str, str] = {}
         self._reports: list[pytest.TestReport] = []
-        self._without: tuple[str, ...] = ()
         self._frozen_modules = 0
-        self._always_skipped = os.environ.get("HF_ANYDEVICE_SKIP", "")
-        self._is_patched = os.environ["HF_ANYDEVICE"] == "1"
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_collection(self) -> Generator[None, Any, None]:
-        raised = (yield).excinfo
-        if raised and isinstance(raised[1], pytest.UsageError):
-            self._channel.send(Refused(str(raised[1])))
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
         report = (yield).get_result()
-        if not report.passed:
+        if not report.passed and not self._job.mended:
+            self._features[self._file_id(collector)] = "collection"
             status = Status.SKIP if report.skipped else Status.ERROR
-            self._files[self._file_id(collector)] = Outcome(status, _message(report))
+            self._record(self._file_id(collector), Outcome(status, _message(report)))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        job = self._job
+        chosen = [item for item in items if job.part.selects(self._id(item))]
+        self._features |= {self._id(item): _feature(item) for item in chosen}
+        if job.mended:
+            wanted = {test for test in job.mended if (job.lane, test) not in self._journal.mended}
+            items[:] = [item for item in chosen if self._id(item) in wanted]
+        else:
+            own = chosen[len(chosen) * job.shard // job.shards : len(chosen) * (job.shard + 1) // job.shards]
+            items[:] = [item for item in own if (job.lane, self._id(item)) not in self._journal.outcomes]
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, None]:
+        self._journal.add(Listed(self._job.lane, self._job.part.name, self._features))
+        _remove_rewritten_bytecode()
+        if self._job.mended:
+            self._attribute(session.items)
+            session.items.clear()
+        if not (yield).excinfo:
+            self._in_hand.unlink()
+            os._exit(0)  # a device's runtime may hang or crash on its way out
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
+        self._in_hand.write_text(self._id(item), encoding="utf-8")
+        os.ftruncate(2, 0)  # the log of a crash is that of its test alone
+        self._reports.clear()
+        self._spare_new_modules_from_collection()
+        _end_after(self._job.timeout)
+        if not (yield).excinfo and not self._job.mended:
+            self._note_fixes(item)
+            self._record(self._id(item), _outcome(self._reports))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
 
-    def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        items = {f"{self._file_id(item)}::{item.nodeid.partition('::')[2]}": item for item in session.items}
-        cases = [Case(test_id, _feature(item)) for test_id, item in items.items()]
-        _remove_rewritten_bytecode()
-        self._channel.send(Collected(cases, self._files))
-        while True:
-            request = self._channel.requests.get()
-            if item := items.get(request.test):
-                self._leave_out(request.without)
-                self._spare_new_modules_from_collection()
-                # Just before the runner gives up, tell the log where the test stands.
-                faulthandler.dump_traceback_later(max(request.seconds - 1, request.seconds / 2), file=2)
-                ran = self._run(item, items.get(request.next_test or ""))
-                faulthandler.cancel_dump_traceback_later()
-                self._channel.send(ran)
-            else:
-                self._channel.send(Ran(Outcome(Status.ERROR, "A second collection did not find this test.")))
+    def _id(self, item: pytest.Item) -> str:
+        return f"{self._file_id(item)}::{item.nodeid.partition('::')[2]}"
 
     def _file_id(self, node: pytest.Item | pytest.Collector) -> str:
-        if node.path.is_relative_to(self._root):
-            return f"{self._suite}/{node.path.relative_to(self._root).as_posix()}"
-        return self._suite
+        part = self._job.part
+        if node.path.is_relative_to(part.root):
+            return f"{part.suite}/{node.path.relative_to(part.root).as_posix()}"
+        return part.suite
 
-    def _leave_out(self, fixes: tuple[str, ...]) -> None:
-        if fixes != self._without:
+    def _record(self, test: str, outcome: Outcome) -> None:
+        scrubbed = Outcome(outcome.status, self._job.scrub(outcome.message), outcome.seconds)
+        self._journal.add(Finished(self._job.lane, test, scrubbed))
+
+    def _note_fixes(self, item: pytest.Item) -> None:
+        lane, states = self._job.lane, _states()
+        for state in states:
+            if state.state == "failed":
+                note = self._job.scrub(f"The fix {state.name} could not be applied: {state.reason}")
+                if (lane, note) not in self._journal.notes:
+                    self._journal.add(Noted(lane, note))
+        marked = {name for marker in item.iter_markers("fix") for name in marker.args}
+        if fixes := sorted(marked.intersection(state.name for state in states if state.state == "applied")):
+            self._journal.add(Mended(lane, self._id(item), tuple(fixes)))
+
+    def _attribute(self, items: list[pytest.Item]) -> None:
+        found: list[str] = []
+        for item in items:
+            name = None
+            if not self._fails_without(item, ()):
+                applied = [state.name for state in _states() if state.state == "applied"]
+                name = find_fix(applied, found, functools.partial(self._fails_without, item))
+            if name:
+                found = list(dict.fromkeys([name, *found]))
+            self._journal.add(Mended(self._job.lane, self._id(item), (name,) if name else ()))
+
+    def _fails_without(self, item: pytest.Item, fixes: tuple[str, ...]) -> bool:
+        if os.environ.get("HF_ANYDEVICE_SKIP", "") != (skipped := ",".join([_ALWAYS_SKIPPED, *fixes])):
             hf_anydevice.deactivate()
-            os.environ["HF_ANYDEVICE_SKIP"] = ",".join([self._always_skipped, *fixes])
+            os.environ["HF_ANYDEVICE_SKIP"] = skipped
             hf_anydevice.activate()
-            self._without = fixes
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        return _outcome(self._reports).status in FAILING
 
     def _spare_new_modules_from_collection(self) -> None:
         """The libraries collect garbage at every turn, and each time would walk all that they imported."""
@@ -115,14 +128,30 @@ class _Plugin:
             gc.freeze()
             self._frozen_modules = len(sys.modules)
 
-    def _run(self, item: pytest.Item, next_item: pytest.Item | None) -> Ran:
-        self._reports.clear()
-        item.config.hook.pytest_runtest_protocol(item=item, nextitem=next_item)
-        statuses = hf_anydevice.status() if self._is_patched and "torch" in sys.modules else []
-        applied = tuple(status.name for status in statuses if status.state == "applied")
-        marked = {name for marker in item.iter_markers("fix") for name in marker.args}
-        failed = {status.name: status.reason for status in statuses if status.state == "failed"}
-        return Ran(_outcome(self._reports), applied, tuple(sorted(marked.intersection(applied))), failed)
+
+_ALWAYS_SKIPPED = os.environ.get("HF_ANYDEVICE_SKIP", "")
+_IS_PATCHED = os.environ.get("HF_ANYDEVICE") == "1"
+
+
+def _states() -> list[Any]:
+    return list(hf_anydevice.status()) if _IS_PATCHED and "torch" in sys.modules else []
+
+
+def _end_after(seconds: float) -> None:
+    """pytest-timeout cannot end a kernel that holds the GIL, nor a tear-down that hangs after a failure."""
+    faulthandler.dump_traceback_later(seconds, file=2, exit=True)
+
+
+def _end_with_the_runner() -> None:
+    """It holds our input open. Once it is killed, nothing else would free the device."""
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        end_with_descendants(os.getpid())
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _remove_rewritten_bytecode() -> None:
@@ -171,14 +200,17 @@ def _hide_mps() -> None:
         module.is_available = lambda: False  # type: ignore[union-attr]
 
 
-def main(suite: str, root: str, *pytest_arguments: str) -> int:
-    channel = _Channel()
+def main(job: Job) -> int:
+    _end_with_the_runner()
+    faulthandler.enable(file=2)
+    _end_after(_COLLECTION_SECONDS)
     if os.environ["ANYDEVICE_CONFORMANCE_DEVICE"] == "cpu" and sys.platform == "darwin":
         _hide_mps()
     if "HF_ANYDEVICE_DEVICE" in os.environ:
         hf_anydevice.device()  # selects the card that the variable names
-    return pytest.main(list(pytest_arguments), plugins=[_Plugin(channel, suite, Path(root))])
+    settings = str(Path(__file__).with_name("pytest.ini"))
+    return pytest.main(["-c", settings, *job.part.pytest_arguments()], plugins=[_Plugin(job)])
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(pickle.loads(Path(sys.argv[1]).read_bytes())))
