@@ -32,6 +32,9 @@ _LEFT_OUT = (
     "accelerate/tests/test_utils.py::UtilsTester::test_convert_to_fp32",
     "accelerate/tests/test_utils.py::ExecuteSubprocessAsyncTester",
     "accelerate/tests/test_modeling_utils.py::ModelingUtilsTester::test_infer_auto_device_map_on_t0pp",
+    # These draw samples for a minute each.
+    "transformers/tests/generation/test_logits_process.py::LogitsProcessorTest"
+    "::test_synthidtext_watermark_processor_distributional_convergence",
 )
 # Only a checkout has these: the sdist holds just the mixins, which our own testers drive.
 _TRANSFORMERS_FILES = (
@@ -94,7 +97,7 @@ class Part:
         is_wanted = not self.only or any(is_under(test_id, start) for start in self.only)
         file, _, name = test_id.partition("::")
         is_kept = file not in _KEPT or name.partition("[")[0] in _KEPT[file]
-        return is_wanted and is_kept and not any(is_under(test_id, start) for start in _LEFT_OUT)
+        return is_wanted and is_kept and not test_id.startswith(_LEFT_OUT)
 
 
 def is_under(test_id: str, start: str) -> bool:

@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._special_inputs import INPUTS
+
 Batch = dict[str, Any]
 _ROWS, _LENGTH, _FRAMES, _GRID = 2, 8, 64, 4
 
 
 def candidates(model: Any) -> Iterator[Batch]:
     """Best first. The model's own errors tell which of them it takes."""
+    if special := INPUTS.get(model.config.model_type):
+        yield special()
     parameters = inspect.signature(model.forward).parameters
     for batch in _main_inputs(model, set(parameters)):
         required = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]

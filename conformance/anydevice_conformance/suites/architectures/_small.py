@@ -11,8 +11,11 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PretrainedConfig, ResNetConfig
 
+from ._special_settings import settings_of
+
 _VOCABULARY, _WIDTH, _HEADS = 128, 32, 2
 _MOST_PARAMETERS = 9_000_000
+_MOST_STAGES = 6
 
 
 class Style(enum.Enum):
@@ -71,7 +74,7 @@ class TooLarge(Exception):
 
 
 def build(model_class: Any, style: Style) -> Any:
-    config = model_class.config_class(**_changes(model_class.config_class(), style))
+    config = model_class.config_class(**_changes(model_class.config_class(), style, {}))
     size = 0
 
     def count(_module: Any, _name: str, parameter: torch.Tensor) -> None:
@@ -83,27 +86,42 @@ def build(model_class: Any, style: Style) -> Any:
         return model_class(config).float().eval()
 
 
-def _changes(config: Any, style: Style) -> dict[str, Any]:
+def _changes(config: Any, style: Style, from_parent: dict[str, Any]) -> dict[str, Any]:
+    special = settings_of(config.model_type) | from_parent
     bases: tuple[Any, ...] = type(config).__mro__
     accepted = {name for base in bases for name in inspect.signature(base.__init__).parameters}
     ceilings = _ceilings(config, style)
     changes: dict[str, Any] = {}
     for name, value in vars(config).items():
         if isinstance(value, PretrainedConfig):
-            part = _shrunk_part(value, style)
+            part = _shrunk_part(value, style, special.pop(name, {}))
             # Most parents take either form, and the older ones only a dictionary.
             changes[name] = part if name == "backbone_config" else part.to_dict()
         elif name in accepted and (small := _shrunk(name, value, config, ceilings, style)) != value:
             changes[name] = small
-    return changes
+    return changes | _cut_to_depth(config, changes, accepted) | special
 
 
-def _shrunk_part(config: Any, style: Style) -> Any:
+def _cut_to_depth(config: Any, changes: dict[str, Any], accepted: set[str]) -> dict[str, Any]:
+    """The lists that have an entry for each layer."""
+    if (depth := changes.get("num_hidden_layers")) is None or type(depth) is not int:
+        return {}
+    return {
+        name: changes.get(name, value)[:depth]
+        for name, value in vars(config).items()
+        if name in accepted
+        and name != "layer_types"
+        and isinstance(value, list)
+        and len(value) == config.num_hidden_layers > _MOST_STAGES
+    }
+
+
+def _shrunk_part(config: Any, style: Style, from_parent: dict[str, Any]) -> Any:
     if config.model_type == "timm_backbone":  # which would need timm and a download
         sizes = {"embedding_size": 8, "hidden_sizes": [32] * 4, "depths": [1] * 4}
         return ResNetConfig(**sizes, out_indices=[2, 3, 4])
-    changes = _changes(config, style)
-    if stages := getattr(config, "out_indices", None):
+    changes = _changes(config, style, from_parent)
+    if stages := changes.get("out_indices", getattr(config, "out_indices", None)):
         if hasattr(config, "depths"):
             changes["out_indices"] = stages
         else:  # a transformer, with a stage for each layer
