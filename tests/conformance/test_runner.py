@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -125,6 +126,17 @@ def test_a_run_stops_at_its_deadline_and_goes_on_later(checkout):
     [tests] = run_without_torch(root)
     assert tests["test_it"].patched.status is results.Status.PASS
     assert len(list((root / "out").iterdir())) == 1
+
+
+def test_under_a_deadline_a_slow_suite_leaves_time_for_the_next(checkout):
+    root = checkout(test_hooks="def test_slow(): time.sleep(600)", test_utils="def test_quick(): pass")
+    [part] = catalogue.prepare("accelerate", {"accelerate": root}, "", ())
+    parts = [replace(part, suite=suite, files=(file,)) for suite, file in zip("ab", part.files, strict=True)]
+    device = results.Device("mps", "mps", "", results.Kind.SIMULATED, "mps")
+    options = runner.Options(root / "out", jobs=3, deadline=time.monotonic() + 16)
+    [result] = runner.run_parts(parts, [device], options, printing.new_console()).values()
+    assert not result.finished
+    assert [str(test.cpu.status) for test in result.tests if test.suite == "b"] == ["pass"]
 
 
 def test_in_parallel_each_chosen_test_runs_once_and_the_cpu_is_shared(checkout):

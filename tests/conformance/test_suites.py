@@ -1,5 +1,7 @@
 """The shipped suites, through the command, on simulated devices."""
 
+from pathlib import Path
+
 import pytest
 
 from anydevice_conformance import results
@@ -32,6 +34,19 @@ def test_a_short_subset_of_the_tests_of_accelerate(tmp_path):
     files = [f"--test=accelerate/tests/test_{name}.py" for name in ("hooks", "offload", "optimizer")]
     result, _ = conformance_run(tmp_path, "--simulate", "mps", *files)
     assert result.verdicts()[results.Verdict.PASS] >= 15
+
+
+@pytest.mark.slow
+def test_share_leaves_one_file_in_the_time_given(tmp_path):
+    finished = run(
+        "-m", "hf_anydevice.cli", "conformance", "share", "--minutes=1", simulate="mps", cwd=tmp_path
+    )
+    [path] = tmp_path.iterdir()
+    result = results.read(path)
+    assert path.name in finished.stdout
+    assert result.device.kind is results.Kind.SIMULATED
+    assert {test.suite for test in result.tests} <= {"runtime", "kernels", "harmless", "fixes"}
+    assert str(Path.home()) not in path.read_text()
 
 
 @pytest.mark.slow

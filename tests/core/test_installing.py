@@ -34,6 +34,22 @@ def test_the_metadata_passes_twine(dist):
     call(sys.executable, "-m", "twine", "check", "--strict", *dist.iterdir())
 
 
+def run_every_command(command, folder):
+    (folder / "script.py").write_text("import torch\nprint(torch.ones(2).cuda().sum())")
+    [result] = (folder / "results").glob("*.json")
+    for arguments, words in (
+        ("doctor", "simulated"),
+        ("fixes", "checkpoint-rng"),
+        ("run --profile script.py", "mps:0"),
+        ("run --verify script.py", "mps:0"),
+        ("bench --task generate --dtype float32", "Stock"),
+        ("conformance share --minutes 1", "Hardware result"),
+        ("conformance report results --out site", "index.html"),
+        (f"conformance diff {result} {result}", "New failures: 0"),
+    ):
+        assert words in call(command, *arguments.split(), cwd=folder, simulate="mps", COLUMNS="200").stdout
+
+
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git", "editable"])
 def test_it_activates_by_itself_and_uninstalls_cleanly(source, dist, tmp_path):
     arguments = {
@@ -55,6 +71,9 @@ def test_it_activates_by_itself_and_uninstalls_cleanly(source, dist, tmp_path):
     call(command, "conformance", "run", "--simulate", "mps", "--out", "results", cwd=tmp_path)
     assert (tmp_path / "results" / "index.html").is_file()
     assert "checkpoint-rng" in call(command, "patches", "list", cwd=tmp_path, COLUMNS="200").stdout
+
+    if source == "wheel":
+        run_every_command(command, tmp_path)
 
     call(python, "-m", "pip", "uninstall", "--yes", "hf-anydevice")
     after = call(

@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,11 @@ def add_to(commands: Any) -> None:
         "--timeout", type=_positive, default=300, metavar="SECONDS", help="for a test; default: 300"
     )
 
+    share = actions.add_parser("share", help="test this machine's device, and write one file to send us")
+    share.set_defaults(handler=functools.partial(_handle, _share, _FOR_RUNS))
+    share.add_argument("--minutes", type=_positive, default=9, metavar="N", help="at most; default: 9")
+    share.add_argument("--out", type=_path, default=".", metavar="DIR", help="default: this folder")
+
     report = actions.add_parser("report", help="make one dashboard from many results")
     report.set_defaults(handler=functools.partial(_handle, _report, _FOR_RESULTS))
     report.add_argument(
@@ -78,6 +84,8 @@ def _handle(
             f"this needs the extra `conformance` (missing: {', '.join(missing)}). "
             'Type: pip install "hf-anydevice[conformance]"'
         )
+    if needs is _FOR_RUNS and importlib.util.find_spec("torch") is None:
+        raise UsageError("torch is not installed. `hf-anydevice doctor` says which build suits this machine.")
     try:
         return action(options)
     except ConformanceError as error:
@@ -88,8 +96,6 @@ def _run(options: argparse.Namespace) -> int:
     from anydevice_conformance import dashboard, junit, printing, results, runner
     from anydevice_conformance.errors import ConformanceError
 
-    if importlib.util.find_spec("torch") is None:
-        raise UsageError("torch is not installed. `hf-anydevice doctor` says which build suits this machine.")
     wanted = runner.Options(
         out=options.out,
         suites=options.suite,
@@ -118,6 +124,32 @@ def _run(options: argparse.Namespace) -> int:
     if not all(result.finished for result in written.values()):
         return 130
     return int(any(results.UNEXPECTED.intersection(result.verdicts()) for result in written.values()))
+
+
+def _share(options: argparse.Namespace) -> int:
+    import platformdirs
+
+    from anydevice_conformance import printing, results, runner
+
+    if not (options.out.is_dir() and os.access(options.out, os.W_OK)):
+        raise UsageError(f"cannot write into {options.out}. Name a folder of yours with --out.")
+    wanted = runner.Options(
+        out=platformdirs.user_cache_path("hf-anydevice") / "share",  # the journal is not for sending
+        suites=("runtime", "kernels", "harmless", "fixes"),
+        jobs=3,  # the CPU, stock and patched side by side, so that all get equally far
+        timeout=120,
+        deadline=time.monotonic() + 60 * options.minutes,
+    )
+    [(cached, result)] = runner.run(wanted, printing.new_console(stderr=True)).items()
+    path = options.out / f"hf-anydevice-{cached.name}"
+    results.write(result, path)
+    cached.unlink()
+    console = printing.new_console()
+    printing.show_result(result, console)
+    console.print(f'\nPlease attach this file to a "Hardware result" issue, whatever it shows:\n  {path}')
+    if not result.finished and time.monotonic() < wanted.deadline:
+        return 130
+    return int(bool(results.UNEXPECTED.intersection(result.verdicts())))
 
 
 def _report(options: argparse.Namespace) -> int:

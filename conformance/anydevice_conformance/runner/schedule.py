@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..results import NOT_RUN, STOCK_ONLY_SUITE, Device, Mode, Status
@@ -50,6 +52,15 @@ class Schedule:
     deadline: float
 
     def run(self, devices: Sequence[Device], parts: Sequence[Part]) -> None:
+        if math.isfinite(self.deadline):  # each part gets its turn before any gets what is left
+            for place, part in enumerate(parts):
+                now = time.monotonic()
+                turn = replace(self, deadline=now + (self.deadline - now) / (len(parts) - place))
+                with contextlib.suppress(Stopped):
+                    turn._run(devices, [part])
+        self._run(devices, parts)
+
+    def _run(self, devices: Sequence[Device], parts: Sequence[Part]) -> None:
         # Patched comes first: it decides most verdicts, so an interrupted run tells more.
         lanes = [Lane(None, "cpu")]
         lanes += [Lane(device, mode) for mode in ("patched", "stock") for device in devices]
