@@ -67,6 +67,7 @@ def test_what_only_looks_like_packing_is_left_alone(model_type, device):
     calls = [
         {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)},
         {"attention_mask": torch.ones_like(mask), "position_ids": torch.tensor([[0, 1, 5, 5, 6, 9]] * 2)},
+        {"attention_mask": mask, "position_ids": torch.zeros_like(mask)},
     ]
     for call in calls:
         real = call["attention_mask"].bool()

@@ -96,7 +96,8 @@ def find_packing(marks: Marks) -> Packing | None:
     kept = np.flatnonzero(real)
     # Whether each real token but the first starts a sample.
     starts = starts_row = np.diff(kept // width) != 0
-    if len(kept):
+    # Beside a mask, one position for all tokens only switches positions off, as Decision Transformer does.
+    if len(kept) and (marks.attention_mask is None or np.ptp(positions[kept])):
         # Not any step other than 1: some methods skip positions, or give an image's tokens the same one.
         starts = starts | (np.diff(positions[kept]) < 0) | (positions[kept[1:]] == positions[kept].min())
     if marks.seq_idx is not None:
