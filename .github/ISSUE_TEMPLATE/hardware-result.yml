@@ -21,8 +21,8 @@ body:
     attributes:
       label: Conformance result
       description: >-
-        Run `hf-anydevice conformance run --suite smoke --suite fixes --suite runtime`, and drop the JSON file from
-        `conformance-results/` here. It holds no user name, host name or home path.
+        Run `hf-anydevice conformance share`, which takes under ten minutes, and drop its JSON file here.
+        It names no user, host or folder of yours.
     validations:
       required: true
   - type: textarea

@@ -186,7 +186,7 @@ def test_a_result_names_no_user_host_home_or_token(checkout):
 @pytest.mark.parametrize(
     ("text", "scrubbed"),
     [
-        ("no file '/data/acme/llm/a.bin'", "no file '<folder>/a.bin'"),
+        ("no file '/data/acme inc/llm/a.bin'", "no file '<folder>/a.bin'"),
         (r"in D:\acme\llm\a.py", r"in <folder>\a.py"),
         ("../../acme/a.py:3: in f", "<folder>/a.py:3: in f"),
         ("Pool(host='hub.acme.lan', port=443) at 10.0.3.17.", "Pool(host='<host>', port=443) at <host>."),

@@ -24,7 +24,8 @@ _BEFORE_NAMES = {
 _AFTER_NAMES = {
     # pytest shortens these to relative paths, which none of the known folders would match.
     r"""(?<![^\s"'(])[^\s"'(]*[/\\]site-packages\b""": "<site-packages>",
-    # Any other folder may be named after a project or an employer.
+    # Any other folder may be named after a project or an employer. In quotes, it may have spaces.
+    r"""(?<=["'])(~|<cwd>|[A-Z]:)?[/\\][^"'\n]+(?=[/\\])""": "<folder>",
     r"""(?<![^\s"'(=])(~|<cwd>|(\.\./)*\.\.|[A-Z]:)?([/\\][^\s/\\"']+)+(?=[/\\])""": "<folder>",
 }
 
