@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib.util
+import math
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ def add_to(commands: Any) -> None:
     run.add_argument(
         "--timeout", type=_positive, default=300, metavar="SECONDS", help="for a test; default: 300"
     )
+    run.add_argument("--minutes", type=_positive, metavar="N", help="stop then, after a turn for each suite")
 
     share = actions.add_parser("share", help="test this machine's device, and write one file to send us")
     share.set_defaults(handler=functools.partial(_handle, _share, _FOR_RUNS))
@@ -106,6 +108,7 @@ def _run(options: argparse.Namespace) -> int:
         known_failures=options.known_failures,
         jobs=options.jobs,
         timeout=options.timeout,
+        deadline=time.monotonic() + 60 * (options.minutes or math.inf),
     )
     written = runner.run(wanted, printing.new_console(stderr=True))
     console = printing.new_console()
@@ -121,9 +124,7 @@ def _run(options: argparse.Namespace) -> int:
     console.print("", *(f"Result: {path}" for path in written), f"Dashboard: {page}", sep="\n")
     if options.junit:
         junit.write(written.values(), options.junit)
-    if not all(result.finished for result in written.values()):
-        return 130
-    return int(any(results.UNEXPECTED.intersection(result.verdicts()) for result in written.values()))
+    return _exit_status(written.values(), wanted.deadline)
 
 
 def _share(options: argparse.Namespace) -> int:
@@ -147,9 +148,15 @@ def _share(options: argparse.Namespace) -> int:
     console = printing.new_console()
     printing.show_result(result, console)
     console.print(f'\nPlease attach this file to a "Hardware result" issue, whatever it shows:\n  {path}')
-    if not result.finished and time.monotonic() < wanted.deadline:
+    return _exit_status([result], wanted.deadline)
+
+
+def _exit_status(written: Collection[Any], deadline: float) -> int:
+    from anydevice_conformance.results import UNEXPECTED
+
+    if not all(result.finished for result in written) and time.monotonic() < deadline:
         return 130
-    return int(bool(results.UNEXPECTED.intersection(result.verdicts())))
+    return int(any(UNEXPECTED.intersection(result.verdicts()) for result in written))
 
 
 def _report(options: argparse.Namespace) -> int:
