@@ -27,7 +27,9 @@ def draw_codes(q: Tensor, key_count: int, dropout_p: float) -> tuple[Tensor, Ten
 
 def kept(query_codes: Tensor, key_codes: Tensor) -> Tensor:
     """1.0 where a weight stays and 0.0 where it is dropped."""
-    return (query_codes[..., :-1] @ key_codes).frac().ge_(query_codes[..., -1:])
+    uniform = (query_codes[..., :-1] @ key_codes).frac()
+    # Not in place, which torchvulkan gets wrong.
+    return (uniform >= query_codes[..., -1:]).to(uniform.dtype)
 
 
 def gain(dropout_p: float) -> float:
