@@ -83,7 +83,12 @@ def build(model_class: Any, style: Style) -> Any:
             raise TooLarge(f"it has more than {_MOST_PARAMETERS:,} parameters")
 
     with register_module_parameter_registration_hook(count):
-        return model_class(config).float().eval()
+        model = model_class(config).float().eval()
+    # A router that starts at zero gives ties, and each device may break those in its own way.
+    for weight in model.parameters():
+        if weight.ndim > 1 and weight.is_floating_point() and not weight.any():
+            torch.nn.init.normal_(weight, std=0.02)
+    return model
 
 
 def _changes(config: Any, style: Style, from_parent: dict[str, Any]) -> dict[str, Any]:
