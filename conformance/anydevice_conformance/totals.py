@@ -67,7 +67,8 @@ def place_of(test: Test, mode: Mode) -> Place:
 
 
 def _first_line(message: str) -> str:
-    line = message.strip().partition("\n")[0]
+    # Some errors start on the line after their type.
+    line = re.sub(r"\A(\w+:)\s+", r"\1 ", message.strip()).partition("\n")[0]
     return line if len(line) <= _LONGEST_CAUSE else f"{line[: _LONGEST_CAUSE - 1]}…"
 
 

@@ -49,8 +49,9 @@ def test_one_error_is_one_cause_and_wrong_results_are_told_apart():
         failing(f"ValueError: no card {number}\n  line {number}", f"fix-{number}") for number in (0, 1, 12)
     ]
     tests += [failing("AssertionError: not close", fix) for fix in ("rng", "precision")]
+    tests += [failing(f"RuntimeError: \n  no {what}", "kernels") for what in ("library", "driver")]
     [total] = totals.totals(tests)
-    assert total.tallies["stock"].figures == [0, 5, 0, 0, 3]
+    assert total.tallies["stock"].figures == [0, 7, 0, 0, 5]
 
 
 @pytest.mark.parametrize(
