@@ -171,7 +171,13 @@ def _bound(block: ast.AST) -> Iterator[str]:
 
 def _guarded_imports(tree: ast.Module, packages: Collection[str]) -> list[ast.If | ast.Try]:
     blocks = (node for node in tree.body if isinstance(node, ast.If | ast.Try) and _is_guard(node))
-    return [block for block in blocks if any(_imports(statement, packages) for statement in block.body)]
+    return [
+        block
+        for block in blocks
+        # What is imported on a check for flash_attn may be transformers' own helper.
+        if (isinstance(block, ast.If) and "flash_attn" in packages)
+        or any(_imports(statement, packages) for statement in block.body)
+    ]
 
 
 def _is_guard(node: ast.AST) -> bool:
