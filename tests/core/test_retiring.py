@@ -47,3 +47,19 @@ def test_adaptive_pooling_retires_once_the_device_is_seen_to_pool_rightly(is_men
     finished = run_code(code, simulate="mps")
     assert finished.stdout == ("not needed\n" if is_mended else "applied\n")
     assert ("runs on the CPU" in finished.stderr) != is_mended
+
+
+@pytest.mark.parametrize("has_kernel", [False, True])
+def test_experts_are_left_alone_on_a_device_with_a_grouped_kernel(has_kernel):
+    pytest.importorskip("transformers", minversion="5.27")
+    code = f"""
+        import torch, hf_anydevice
+        if {has_kernel}:
+            kernels = torch.library.Library("aten", "IMPL")
+            kernels.impl("_grouped_mm", print, "MPS")
+        import transformers.integrations.moe
+        states = {{status.name: status.state for status in hf_anydevice.status()}}
+        print(states["experts-decoding"], states["experts-offsets"], sep=",")
+    """
+    expected = "not needed,not needed\n" if has_kernel else "applied,applied\n"
+    assert run_code(code, simulate="mps").stdout == expected

@@ -19,13 +19,6 @@ def _retire_unless_calls_are_dear(backend: Backend) -> None:
         raise NotNeeded("no measurement shows that this is slow on this device")
 
 
-def _has_kernel(operator: str, backend: Backend) -> bool:
-    import torch
-
-    key = torch._C._dispatch_key_for_device(backend.device_type)
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)
-
-
 @fix(
     "stacked-clipping",
     "torch",
@@ -36,7 +29,9 @@ def _has_kernel(operator: str, backend: Backend) -> bool:
 )
 def stacked_clipping(torch: Any, backend: Backend, patch: Patcher) -> None:
     _retire_unless_calls_are_dear(backend)
-    if _has_kernel("_foreach_norm.Scalar", backend):
+    from ._eager import has_kernel
+
+    if has_kernel("_foreach_norm.Scalar", backend.device_type):
         raise NotNeeded("this device has kernels for lists of tensors")
     absent_before("torch", "2.6")
     from ._clipping import measuring, scaling

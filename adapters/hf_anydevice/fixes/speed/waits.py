@@ -88,6 +88,7 @@ def experts_decoding(moe: Any, backend: Backend, patch: Patcher) -> None:
     absent_before("transformers", "5.27")
     if backend.device_type in moe._DEVICE_STRATEGIES:
         raise NotNeeded("transformers chooses for this device")
+    _retire_with_grouped_kernel(backend)
     from ..._modes import is_ordinary
 
     patch.set_item(moe._DEVICE_STRATEGIES, backend.device_type, _without_grouped_kernel)
@@ -101,8 +102,38 @@ def experts_decoding(moe: Any, backend: Backend, patch: Patcher) -> None:
         return "grouped_mm" if is_packed else original(experts, *arguments)
 
 
+@fix(
+    "experts-offsets",
+    "transformers.integrations.moe",
+    symptom="In training, each layer of experts waits for the device six times, for the same numbers.",
+    devices="MPS",
+    versions="transformers 5.27 and later, on torch 2.9 and later",
+    upstream="https://github.com/pytorch/pytorch/pull/194933",
+)
+def experts_offsets(moe: Any, backend: Backend, patch: Patcher) -> None:
+    if not backend.compiles_each_shape:
+        raise NotNeeded("this device's own code may want the offsets on the device")
+    absent_before("transformers", "5.27")
+    absent_before("torch", "2.9")
+    _retire_with_grouped_kernel(backend)
+    from ._eager import is_plain
+    from ._offsets import on_host
+
+    @patch.around(moe, "_grouped_mm")
+    def product(original: Original, rows: Any, weights: Any, offsets: Any) -> Any:
+        is_ours = is_plain(backend.device_type, rows, weights)
+        return original(rows, weights, on_host(offsets) if is_ours else offsets)
+
+
 def _without_grouped_kernel(device: object) -> tuple[float, bool]:
     return _BYTES_A_SECOND, False
+
+
+def _retire_with_grouped_kernel(backend: Backend) -> None:
+    from ._eager import has_kernel
+
+    if not is_older("torch", "2.9") and has_kernel("_grouped_mm", backend.device_type):
+        raise NotNeeded("this device has a kernel for grouped products")
 
 
 def _retire_on_plugins(backend: Backend) -> None:

@@ -125,6 +125,21 @@ def test_experts_do_not_wait_while_decoding(device: torch.device) -> None:
     assert _syncs_a_token(_experts(), device) <= 2
 
 
+@pytest.mark.fix("experts-offsets")
+@pytest.mark.parametrize("is_checkpointed", [False, True], ids=["plain", "checkpointed"])
+def test_experts_wait_once_a_layer_in_training(is_checkpointed: bool, device: torch.device) -> None:
+    _needs(device, "mps", transformers_from="5.27", torch_from="2.9")
+    model = _experts().train()
+    model.set_experts_implementation("grouped_mm")
+    if is_checkpointed:
+        model.gradient_checkpointing_enable()
+    assert_agrees(lambda on: _step(copy.deepcopy(model), on), device)
+    with Meter(device) as meter:
+        _step(model, device)
+    # One more is for the mask, which another fix spares.
+    assert meter.costs.syncs.total() <= model.config.num_hidden_layers * (1 + is_checkpointed) + 1
+
+
 @pytest.mark.fix("experts-counting")
 def test_experts_count_without_a_histogram(device: torch.device) -> None:
     _needs(device, "mps", transformers_from="5.27")

@@ -59,7 +59,7 @@ class Meter(TorchDispatchMode):
             self.costs.operators[name] += 1
         if name in _PRODUCTS:
             self.costs.matmul_shapes.add(f"{name}{[tuple(factor.shape) for factor in inputs]}")
-        elif name == "_grouped_mm" and is_sync and len(inputs) == 3:
+        elif name == "_grouped_mm" and _loops_over_groups(self._device_type) and len(inputs) == 3:
             sizes = inputs[2].cpu().diff(prepend=torch.zeros(1, device="cpu")).tolist()
             self.costs.matmul_shapes |= {f"mm{[size, inputs[1].shape[-2:]]}" for size in sizes if size}
         return result
@@ -93,8 +93,14 @@ class Meter(TorchDispatchMode):
         if name in _INDEXING:
             return any(index.dtype == torch.bool and self._is_on_device(index) for index in _tensors(args[1]))
         if name == "_grouped_mm":  # without a kernel of the device's, torch reads the groups' ends and loops
-            return self._device_type != "cuda" or torch.version.hip is not None
+            return _loops_over_groups(self._device_type) and any(map(self._is_on_device, inputs[2:]))
         return not _READS_VALUES.isdisjoint(func.tags)
+
+
+def _loops_over_groups(device_type: str) -> bool:
+    if device_type == "mps":
+        return not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_grouped_mm", "MPS")
+    return device_type != "cuda" or torch.version.hip is not None
 
 
 def _tensors(nested: Any) -> list[Tensor]:
