@@ -24,7 +24,9 @@ QUICK = [["deactivate", "torch"], ["torch", "deactivate", "activate"]]
 
 
 def steps_give(profile, *steps):
-    finished = run(SCRIPT, *steps, simulate=profile, MODULES=" ".join(MODULES))
+    # With the fixes off, diffusers cannot be imported beside pytorch_ocl, which has no `is_available`.
+    modules = [name for name in MODULES if profile != "ocl" or not name.startswith("diffusers")]
+    finished = run(SCRIPT, *steps, simulate=profile, MODULES=" ".join(modules))
     assert [
         line for line in finished.stderr.splitlines() if "hf-anydevice" in line and "simulated" not in line
     ] == []
