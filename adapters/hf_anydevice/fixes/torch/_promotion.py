@@ -45,9 +45,18 @@ def _clamp(stock: _Kernel, keys: Any, values: Tensor, *bounds: Any, **options: A
     return stock(keys, values, *bounds, **options)
 
 
+def _hardtanh(stock: _Kernel, keys: Any, values: Tensor, *bounds: Any, **options: Any) -> Tensor:
+    """The kernel below calls `clamp`, but here torch keeps integers, and cuts the bounds to fit."""
+    if not values.is_floating_point() and values.dtype != torch.bool:
+        limits = torch.iinfo(values.dtype)
+        bounds = tuple(int(min(max(bound, limits.min), limits.max)) for bound in bounds)
+    return stock(keys, values, *bounds, **options)
+
+
 KERNELS: dict[str, _Kernel] = {
     "add.Tensor": _add,
     "add.out": _add,
     "add.Scalar": _add_number,
+    **{f"hardtanh{form}": _hardtanh for form in ("", "_", ".out")},
     **{f"clamp{side}{form}": _clamp for side in ("", "_min", "_max") for form in ("", ".out")},
 }

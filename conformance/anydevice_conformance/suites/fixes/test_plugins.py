@@ -63,6 +63,12 @@ def test_the_first_operand_is_promoted(device: torch.device) -> None:
             torch.add(flags, 2, out=counts.clone()),
         ]
         bounded = [counts.clamp(1.5, 3.5), counts.clamp(1, 3), counts.clamp_min(1.5), counts.clamp_max(2.5)]
+        hardtanh = torch.nn.functional.hardtanh
+        bounded += [
+            hardtanh(counts),
+            hardtanh(counts, 0.5, 2.5),
+            hardtanh(counts + 0, 0.5, 2.5, inplace=True),
+        ]
         return [result.cpu() for result in mixed + bounded]
 
     if device.type != "vulkan":
