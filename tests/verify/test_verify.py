@@ -88,6 +88,14 @@ def test_both_faults_of_torchvulkan_are_found_and_the_printed_line_mends_them(vu
     assert run("loss.py", cwd=tmp_path, **vulkan).stdout == right, "the fixes do not mend it"
 
 
+def test_the_rounding_beside_a_transforms_peak_is_no_fault(vulkan, tmp_path):
+    code = (
+        "import torch, hf_anydevice; torch.fft.irfft(torch.ones(20, 961).cfloat().to(hf_anydevice.device()))"
+    )
+    (tmp_path / "peak.py").write_text(code)
+    assert "no wrong operators" in run(*VERIFY, "peak.py", cwd=tmp_path, **vulkan).stderr
+
+
 def test_a_fault_in_a_child_counts_and_the_script_keeps_its_own_status(tmp_path):
     (tmp_path / "parent.py").write_text(
         "import subprocess, sys\n"

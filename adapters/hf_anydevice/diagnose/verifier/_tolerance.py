@@ -82,6 +82,8 @@ class Tolerances:
         # A device may flush the smallest numbers to zero.
         floor = max(limits.tiny, 2 * eps * self._detour)
         floor = max(floor, _ROUGH_ERROR) if self._name in _ROUGH else floor
+        if self._name.startswith("_fft") and output.numel():  # each value owes an error to the highest peak
+            floor = max(floor, 2 * eps * float(output.abs().nan_to_num(0, 0, 0).max()))
         return Tolerance(max(2 * eps, _LEAST_ROUNDING), share, 1 if self._is_elementwise else math.inf, floor)
 
 
