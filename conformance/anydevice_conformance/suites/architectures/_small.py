@@ -84,9 +84,15 @@ def build(model_class: Any, style: Style) -> Any:
 
     with register_module_parameter_registration_hook(count):
         model = model_class(config).float().eval()
-    # A router that starts at zero gives ties, and each device may break those in its own way.
+    # The usual weights can let a signal die away, and a router or a bias may start at zero. Outputs of zero
+    # prove nothing, and each device may break ties in its own way.
+    for layer in model.modules():
+        if isinstance(layer, (torch.nn.Conv1d, torch.nn.Conv2d)):
+            torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+        elif isinstance(layer, torch.nn.BatchNorm2d):
+            layer.reset_parameters()
     for weight in model.parameters():
-        if weight.ndim > 1 and weight.is_floating_point() and not weight.any():
+        if weight.is_floating_point() and not weight.any():
             torch.nn.init.normal_(weight, std=0.02)
     return model
 

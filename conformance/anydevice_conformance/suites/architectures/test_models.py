@@ -103,6 +103,7 @@ def _attempts(name: str, styles: Iterable[_small.Style]) -> Iterator[Reference |
             try:
                 step = _step(copy.deepcopy(model), batch, torch.device("cpu"))
                 assert step.gradients.isfinite().all(), "its gradients are not finite"
+                assert any(output.abs().max() > 1e-12 for output in step.outputs), "its outputs are zero"
                 yield Reference(style, model, batch, step)
             except Exception as error:
                 yield _summary(error)
