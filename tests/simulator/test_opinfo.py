@@ -8,11 +8,11 @@ import pytest
 
 from interpreters import run
 
-SPARSE = ("the simulator has dense tensors only", "sparse|dense tensors only|compressed_tensor")
-EVERYWHERE = dict.fromkeys(["sparse.mm.reduce", "sparse.sampled_addmm", "to_sparse"], SPARSE)
+SPARSE = ("the device lacks that sparse layout", "sparse|dense tensors only|compressed_tensor")
+EVERYWHERE = dict.fromkeys(["sparse.mm.reduce", "sparse.sampled_addmm"], SPARSE)
 # operator: (the reason, what its failure must say)
 EXCEPTIONS = {
-    "mlu": EVERYWHERE,
+    "mlu": {**EVERYWHERE, "to_sparse": SPARSE},
     "rocm": {
         **EVERYWHERE,
         **dict.fromkeys(["histogram", "histogramdd"], ("torch has no CUDA kernel for it", "'CUDA' backend")),
