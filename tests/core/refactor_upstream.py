@@ -5,6 +5,7 @@ No step changes what the libraries do, so every gap that was there still is.
 
 import contextlib
 import dataclasses
+import enum
 import inspect
 import json
 import logging
@@ -36,7 +37,9 @@ def places_of(fix):
     for module in filter(None, map(sys.modules.get, fix.waits_for)):
         if module.__name__ != "torch":  # its names are public, and the fixes themselves run on them
             classes = [
-                value for name, value in vars(module).items() if name in words and inspect.isclass(value)
+                value
+                for name, value in vars(module).items()
+                if name in words and inspect.isclass(value) and not issubclass(value, enum.Enum)
             ]
             for owner in (module, *(cls for cls in classes if cls.__module__ == module.__name__)):
                 names = words.intersection(vars(owner)).difference(["__name__", "__module__", "__dict__"])

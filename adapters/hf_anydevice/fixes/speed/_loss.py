@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._modes import unobserved
+
 _ADDITIONS = (Tensor.add, Tensor.add_, Tensor.__iadd__, Tensor.__add__)
 
 
@@ -17,7 +19,8 @@ class FilteredLoss(Tensor):
 
     @staticmethod
     def of(loss: Tensor, trainer: Any) -> Tensor:
-        filtered = loss.as_subclass(FilteredLoss)
+        with unobserved():  # under a dispatch mode, torch 2.4 cannot make a subclass
+            filtered = loss.as_subclass(FilteredLoss)
         filtered.steps_in_total = 1 + trainer.state.global_step - trainer._globalstep_last_logged
         return filtered
 
