@@ -15,7 +15,8 @@ _UNMIRRORED = {
 }
 # These would pick a vendor's library by device type before any kernel is reached.
 CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}
-# Their formula asks whether the device has a kernel, and a build without MPS asserts at the question.
+# Their formula asks whether the device has a kernel. A build without MPS asserts at the question, and a
+# build with CUDA then calls the real driver.
 _ASKING_BY_DEVICE = {"ldexp.Tensor", "ldexp.out", "ldexp_"}
 _WRITTEN_IN_CPP = {"empty.memory_format", "empty_strided", "set_"}
 
@@ -32,7 +33,7 @@ def route(
 ) -> None:
     """The `present` operators run the CPU's kernel. torch's formulas, or else `absence`, serve the others."""
     native.ops.route_unmirrored([f"aten::{name}" for name in _UNMIRRORED])
-    if key == "MPS":
+    if key in ("MPS", "CUDA"):
         present = present | (_ASKING_BY_DEVICE & native.with_kernel_for("CompositeExplicitAutograd"))
     hosted = present - _UNMIRRORED - _WRITTEN_IN_CPP - set(own_kernels)
     native.ops.route_to_host([f"aten::{name}" for name in hosted], "", False)
