@@ -18,8 +18,10 @@ _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError)
 _Answer = TypeVar("_Answer")
 
 
-def has_kernel(operator: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", "PrivateUse1")
+def has_kernel(operator: str, device_type: str | None = None) -> bool:
+    """The device is the plug-in, unless one is named."""
+    key = torch._C._dispatch_key_for_device(device_type) if device_type else "PrivateUse1"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)
 
 
 def has_fallback() -> bool:

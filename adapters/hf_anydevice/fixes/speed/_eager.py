@@ -22,8 +22,3 @@ def is_plain(device_type: str, *tensors: Any) -> bool:
         if tensor.dtype not in _FLOATS or not tensor.numel():
             return False
     return True
-
-
-def has_kernel(operator: str, device_type: str) -> bool:
-    key = torch._C._dispatch_key_for_device(device_type)
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)

@@ -29,7 +29,7 @@ def _retire_unless_calls_are_dear(backend: Backend) -> None:
 )
 def stacked_clipping(torch: Any, backend: Backend, patch: Patcher) -> None:
     _retire_unless_calls_are_dear(backend)
-    from ._eager import has_kernel
+    from ...backends.probes import has_kernel
 
     if has_kernel("_foreach_norm.Scalar", backend.device_type):
         raise NotNeeded("this device has kernels for lists of tensors")

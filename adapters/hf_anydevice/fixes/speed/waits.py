@@ -130,7 +130,7 @@ def _without_grouped_kernel(device: object) -> tuple[float, bool]:
 
 
 def _retire_with_grouped_kernel(backend: Backend) -> None:
-    from ._eager import has_kernel
+    from ...backends.probes import has_kernel
 
     if not is_older("torch", "2.9") and has_kernel("_grouped_mm", backend.device_type):
         raise NotNeeded("this device has a kernel for grouped products")
