@@ -68,7 +68,7 @@ def _meter(device: Any) -> Any:
 
     import hf_anydevice
     from anydevice_conformance.suites.harmless._meter import Meter
-    from hf_anydevice.fixes.torch._fallback import operators_without_kernel
+    from hf_anydevice.ops.cpu import operators_without_kernel
 
     class Counting(Meter):
         def __init__(self) -> None:

@@ -21,7 +21,8 @@ from rich.console import Console
 from rich.table import Table
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from hf_anydevice import backends, redirect
+from hf_anydevice import backends
+from hf_anydevice.cuda_compat import redirect
 from hf_anydevice.diagnose.profiler import Request
 from hf_anydevice.diagnose.profiler._session import Session
 

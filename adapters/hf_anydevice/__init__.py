@@ -64,7 +64,7 @@ def verify(*, keep_data: bool = False) -> "AbstractContextManager[Report]":
 
 def register_attention() -> None:
     """Add `attn_implementation="anydevice"` to transformers, on any machine."""
-    from .fixes.attention._named import register
+    from .fixes.transformers._named_attention import register
 
     register()
 

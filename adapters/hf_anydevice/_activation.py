@@ -78,7 +78,7 @@ class Activation:
         return True
 
     def _stop_serving(self) -> None:
-        if redirect := sys.modules.get(f"{__package__}.redirect"):
+        if redirect := sys.modules.get(f"{__package__}.cuda_compat.redirect"):
             redirect.stop()  # it lies on top of the fixes
         if on_cpu := sys.modules.get(f"{__package__}.diagnose.on_cpu"):
             on_cpu.stop()  # and so does this
@@ -93,16 +93,17 @@ class Activation:
 
             on_cpu.start()
         if self._is_wanted and _variables.redirect_is_on():
-            from . import backends, redirect
+            from . import backends
+            from .cuda_compat import redirect
 
             self._watch(redirect.WAITS_FOR)
             redirect.start(backends.current())
             redirect.on_import(module)
-        if "_HF_ANYDEVICE_PROFILE" in os.environ:
+        if _variables.PROFILER_REQUEST in os.environ:
             from .diagnose import profiler
 
             profiler.start()
-        if "_HF_ANYDEVICE_VERIFY" in os.environ:
+        if _variables.VERIFIER_REQUEST in os.environ:
             from .diagnose import verifier
 
             verifier.start()

@@ -3,6 +3,8 @@
 import os
 import sys
 
+from ._libraries import MENDED
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -14,8 +16,7 @@ if TYPE_CHECKING:
     from ._activation import Activation
 
 # Each imports torch itself, so it is under way before any fix can ask for it to be watched.
-_LIBRARIES = ("accelerate", "transformers")
-_NEIGHBOURS = ("bitsandbytes", "diffusers", "peft", "sentence_transformers", "trl")
+_LIBRARIES = frozenset(MENDED) - {"torch"}
 # It imports torch, and until it has finished it cannot be asked for the device.
 _BACKENDS = "hf_anydevice.backends"
 
@@ -54,7 +55,7 @@ def is_imported(name: str) -> bool:
 def _is_watched(name: str) -> bool:
     package, dot, _ = name.partition(".")
     # By custom a device plug-in has "torch" in its name.
-    return package in _LIBRARIES + _NEIGHBOURS or name in watched or (not dot and "torch" in name)
+    return package in _LIBRARIES or name in watched or (not dot and "torch" in name)
 
 
 def _watch(names: "Iterable[str]") -> None:

@@ -1,4 +1,4 @@
-"""Every fix: the adapters', the redirect's, and those that other packages add through an entry point."""
+"""Every fix: the built-in ones, and those that other packages add through an entry point."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ from importlib.metadata import EntryPoint, entry_points
 from . import fixes
 from ._messages import warn_once
 from .patching import Fix
-from .redirect.remote.fixes import remote_code_redirect
 
 _GROUP = "hf_anydevice.fixes"
 
 
 @functools.cache
 def catalogue() -> list[Fix]:
-    known = {fix.name: fix for fix in (*fixes.catalogue(), remote_code_redirect)}
+    known = {fix.name: fix for fix in fixes.catalogue()}
     for entry in sorted(set(entry_points(group=_GROUP)), key=lambda entry: entry.name):
         try:
             known |= _added_by(entry, known)

@@ -7,6 +7,10 @@ from collections.abc import Collection
 
 from ._messages import UsageError, warn_once
 
+# `hf-anydevice run` hands its request to the script's interpreter, and on to its children, in these.
+PROFILER_REQUEST = "_HF_ANYDEVICE_PROFILE"
+VERIFIER_REQUEST = "_HF_ANYDEVICE_VERIFY"
+
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 

@@ -19,7 +19,7 @@ import transformers
 from small_models import KINDS, VOCABULARY, build, rebuild
 
 import hf_anydevice
-from hf_anydevice.fixes.attention import _masks
+from hf_anydevice.attention.routing import masks
 
 LENGTHS = (9, 6, 9)
 TOLERANCE = 1e-3
@@ -62,7 +62,7 @@ def differs(got, want):
 
 def as_if_long(is_long):
     """Takes the paths for long inputs, at these lengths."""
-    return mock.patch.multiple(_masks, _LONG=2, _SMALL_MASK=0) if is_long else contextlib.nullcontext()
+    return mock.patch.multiple(masks, _LONG=2, _SMALL_MASK=0) if is_long else contextlib.nullcontext()
 
 
 def judge(model, samples, expected, kind):

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hf_anydevice import attention
-from hf_anydevice._stand_ins import modules
 from hf_anydevice.attention import bert_padding, flash_attn_func, force_kernel
+from hf_anydevice.cuda_compat.packages import modules
 
 TAIL = "dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs"
 LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"

@@ -122,7 +122,7 @@ def test_two_threads_that_import_at_once_do_not_wait_for_each_other(tmp_path):
             in_fix.set()
             import slow_torch_part
 
-        hf_anydevice.fixes.catalogue = lambda: [Fix("imports", ("quick_torch_part",), repair, "", "", "", "")]
+        hf_anydevice.fixes.catalogue = lambda: [Fix("imports", ("quick_torch_part",), repair)]
         import torch
         other = threading.Thread(target=__import__, args=["slow_torch_part"])
         other.start()

@@ -10,6 +10,7 @@ import types
 import cloudpickle
 import dill
 import pytest
+import torch  # noqa: F401  # the registry asks it about modes, and its import would start the real fixes then
 
 from hf_anydevice.patching import Fix, NotNeeded, Patcher, Registry, State
 
@@ -68,9 +69,9 @@ def add_ten(module, backend, patch):
 
 
 def started(*fixes, skipped=()):
-    described = [Fix(name, modules, repair, "It hurts.", "", "", "") for name, modules, repair in fixes]
+    described = [Fix(name, modules, repair, "It hurts.") for name, modules, repair in fixes]
     registry = Registry(described, lambda name: name in sys.modules)
-    registry.start(object(), skipped)
+    registry.start(types.SimpleNamespace(name="test"), skipped)
     return registry
 
 

@@ -10,7 +10,7 @@ import torch
 
 import hf_anydevice
 from anydevice_conformance.suites.fixes import _tiny
-from hf_anydevice.fixes.liger import _deferred, _head
+from hf_anydevice.memory.loss import deferred, head
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "attention"))
 import small_models
@@ -50,9 +50,9 @@ def verdict(kind, name, folder):
     return "chunked" if set(events) == {"_loss"} else "whole"
 
 
-_head.rows_at_a_time = lambda *_: 5
-record(_deferred.DeferredLogits, "_loss")
-record(_deferred.DeferredLogits, "_computed")
+head.rows_at_a_time = lambda *_: 5
+record(deferred.DeferredLogits, "_loss")
+record(deferred.DeferredLogits, "_computed")
 verdicts = collections.defaultdict(list)
 with tempfile.TemporaryDirectory() as folder:
     for kind, names in small_models.KINDS.items():

@@ -14,7 +14,9 @@ from transformers import AutoModelForCausalLM
 import hf_anydevice
 from anydevice_conformance.suites.fixes import _checkpoints, _tiny
 from anydevice_conformance.suites.fixes.conftest import fresh_accelerate  # noqa: F401
-from hf_anydevice.fixes.liger import _chunks, _deferred, _head
+from hf_anydevice.memory.loss import chunks
+from hf_anydevice.memory.loss.deferred import DeferredLogits
+from hf_anydevice.memory.loss.head import _GIVEN
 
 DEVICE = hf_anydevice.device()
 TOKENS = _tiny.tokens(2)
@@ -173,7 +175,7 @@ def test_deferred_logits_give_the_plain_loss_and_gradients(loss, dtype):
     inputs = [hidden, *head.parameters()]
     with torch.autocast(DEVICE.type, dtype) if dtype else contextlib.nullcontext():
         sample = head(hidden[:1, :1]).detach()
-        deferred = _deferred.DeferredLogits(hidden, _chunks.Head.as_now(head, sample, 4), sample)
+        deferred = DeferredLogits(hidden, chunks.Head.as_now(head, sample, 4), sample)
         got, expected = loss(deferred, labels), loss(head(hidden), labels)
     assert (deferred._whole is None) == (loss in (shifted, masked_and_smoothed, weighted_by_token))
     gradients = torch.autograd.grad(expected / 3, inputs)
@@ -185,7 +187,7 @@ def test_deferred_logits_give_the_plain_loss_and_gradients(loss, dtype):
 def test_it_is_said_once_which_savings_are_given(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("hf_anydevice._messages._said", set())
     _tiny.trainer(_tiny.llama(), DEVICE, tmp_path, use_liger_kernel=True).train()
-    assert caplog.text.count(_head._GIVEN) == 1
+    assert caplog.text.count(_GIVEN) == 1
 
     trainer = _tiny.trainer(_tiny.llama(), DEVICE, tmp_path, use_liger_kernel=True)
     shapes = []

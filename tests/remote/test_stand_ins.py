@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from hf_anydevice._stand_ins import modules
+from hf_anydevice.cuda_compat.packages import modules
 
 XOPS = modules("xformers")["xformers.ops"]
 FLASH = modules("flash_attn")["flash_attn"]

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from hf_anydevice.diagnose.verifier import _draws
 from hf_anydevice.diagnose.verifier._references import reference_for
-from hf_anydevice.fixes.torch import _schemas
+from hf_anydevice.ops import schemas
 
 aten = torch.ops.aten
 
@@ -21,7 +21,7 @@ def leaves(*shapes):
 
 
 def stand_in(operator, *arguments):
-    given = _schemas.by_name(operator.default, arguments, {})
+    given = schemas.by_name(operator.default, arguments, {})
     with torch.no_grad():
         return reference_for(operator.__name__, given).compute(given)
 
@@ -88,8 +88,8 @@ def test_attention_with_grouped_heads():
     ],
 )
 def test_a_law_tells_its_own_draws_from_others(name, right, wrong, dtype):
-    operator, memory = _schemas.operator(name), torch.empty(100_000, dtype=dtype)
-    given = _schemas.by_name(operator, (memory, *right), {})
+    operator, memory = schemas.operator(name), torch.empty(100_000, dtype=dtype)
+    given = schemas.by_name(operator, (memory, *right), {})
     law = _draws.law_for(operator.overloadpacket.__name__, given)
     for count in (0, 1, 7, len(memory)):
         assert law([operator(memory[:count], *right)], given) == ""

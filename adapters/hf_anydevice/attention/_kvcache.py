@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._autocast import without_autocast
+from ..ops.autocast import without_autocast
 from ._buckets import make_buckets
 from ._cache_layout import CacheLayout, read_block_table
 from ._checks import DENSE, PAGED, check_batch, check_qkv, read_integers, read_options

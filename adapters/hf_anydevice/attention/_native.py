@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import backends
 from ..backends.base import gqa_option, torch_fuses_attention
-from ._autocast import autocast_is_on
+from ..ops.autocast import autocast_is_on
 from ._problem import Band, Options
 
 # A dense mask is quadratic and SDPA skips nothing under it, so it pays only for few queries.

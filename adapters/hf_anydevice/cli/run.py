@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .._messages import UsageError
+from .._variables import PROFILER_REQUEST, VERIFIER_REQUEST
 from ..diagnose import profiler, verifier
 
 
@@ -47,7 +48,7 @@ def _run(options: argparse.Namespace) -> int:
         report, trace = (_output(path, Path(program[0])) for path in (options.json, options.trace))
         if report and report == trace:
             raise UsageError("--json and --trace name the same file. Give each its own.")
-        environment[profiler.VARIABLE] = profiler.Request(os.getpid(), report, trace).dumps()
+        environment[PROFILER_REQUEST] = profiler.Request(os.getpid(), report, trace).dumps()
 
     command = [sys.executable, "-m" if options.is_module else "--", *program]
     if options.verify or options.keep_data:
@@ -61,7 +62,7 @@ def _verify(command: list[str], environment: dict[str, str], keep_data: bool) ->
     """This process stays, because any of the script's may find a fault, and none should fail for it."""
     with tempfile.TemporaryDirectory(prefix="hf-anydevice-") as folder:
         request = verifier.Request(os.getpid(), str(Path.cwd()), keep_data, str(Path(folder, "fault")))
-        status = _wait_for(command, {**environment, verifier.VARIABLE: request.dumps()})
+        status = _wait_for(command, {**environment, VERIFIER_REQUEST: request.dumps()})
         return status or int(Path(request.fault_mark).exists())
 
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from .._libraries import DEVICE_AWARE
+
 # Frames that only pass a call on: the call is still their caller's.
 _RELAYS = (
-    *("hf_anydevice.diagnose", "hf_anydevice.patching", "hf_anydevice.redirect"),
+    *("hf_anydevice.diagnose", "hf_anydevice.patching", "hf_anydevice.cuda_compat.redirect"),
     *("torch._jit_internal", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.overrides"),
     "torch.utils._device",
 )
-# By name as well as by folder, because they may be installed from a checkout.
-_LIBRARIES = {"accelerate", "hf_anydevice", "peft", "torch", "transformers"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -52,7 +52,8 @@ def _is_users(module: str, file: str) -> bool:
     package = module.partition(".")[0]
     # Under `-m`, the package that was named is the user's, wherever it is installed.
     named = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "").partition(".")[0]
-    if package in _LIBRARIES:
+    # By name as well as by folder, because a library may be installed from a checkout.
+    if package in DEVICE_AWARE:
         return False
     if package in ("__main__", "__mp_main__", named):
         return True

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from . import verifier
+from .._variables import VERIFIER_REQUEST
 
 
 def process_name(command_process: int) -> str:
     """Empty for the script that `hf-anydevice run` started. Only for the verifier does the command stay."""
-    if command_process == (os.getppid() if verifier.VARIABLE in os.environ else os.getpid()):
+    if command_process == (os.getppid() if VERIFIER_REQUEST in os.environ else os.getpid()):
         return ""
     return f"rank{os.environ['RANK']}" if "RANK" in os.environ else f"pid{os.getpid()}"
 

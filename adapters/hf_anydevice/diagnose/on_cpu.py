@@ -15,8 +15,8 @@ import torch
 from .. import _variables
 from .._messages import UsageError
 from ..backends import Backend
-from ..fixes.torch import _fallback, _schemas
-from ..fixes.torch._kernels import kernel_library, override
+from ..ops import cpu, schemas
+from ..ops.kernels import kernel_library, override
 from ..patching import Patcher
 from ._devices import backend_in_use
 
@@ -106,33 +106,33 @@ def _movable(family: str) -> list[str]:
     def computes_on_cpu(operator: Any) -> bool:
         keys = ("CPU", "CompositeImplicitAutograd", *_FORMULAS)
         is_view = torch.Tag.inplace_view in operator.tags
-        return not is_view and any(_schemas.has_kernel(operator, key) for key in keys)
+        return not is_view and any(schemas.has_kernel(operator, key) for key in keys)
 
     names = [] if _CARRIERS.fullmatch(family) else _families().get(family.lower(), [])
     return [
-        name for name in names if not _schemas.returns_view(name) and computes_on_cpu(_schemas.operator(name))
+        name for name in names if not schemas.returns_view(name) and computes_on_cpu(schemas.operator(name))
     ]
 
 
 def _register(overloads: set[str], backend: Backend) -> None:
     key = torch._C._dispatch_key_for_device(backend.device_type)
     library = kernel_library(torch, _patch)
-    for operator in map(_schemas.operator, sorted(overloads)):
+    for operator in map(schemas.operator, sorted(overloads)):
         kernel = functools.partial(_run, operator, backend)
         override(library, operator, kernel, key)
         # One that is written in terms of others has no derivative of its own, so autograd must see them.
-        if _schemas.has_kernel(operator, "CompositeImplicitAutograd"):
+        if schemas.has_kernel(operator, "CompositeImplicitAutograd"):
             override(library, operator, kernel, f"Autograd{key}")
 
 
 def _run(operator: Any, backend: Backend, /, *arguments: Any, **options: Any) -> Any:
-    formula = next((key for key in _FORMULAS if _schemas.has_kernel(operator, key)), None)
+    formula = next((key for key in _FORMULAS if schemas.has_kernel(operator, key)), None)
     was_running = getattr(_running, "is_on", False)
     if was_running and formula:  # a cast or a clone, on the way to the CPU or back
         return operator._op_dk(getattr(torch._C.DispatchKey, formula), *arguments, **options)
     _running.is_on = True
     try:
-        with _fallback.noted(_family_of(operator.__name__), f"is named in {VARIABLE}"):
-            return _fallback.call_on_cpu(operator, backend, arguments, options)
+        with cpu.noted(_family_of(operator.__name__), f"is named in {VARIABLE}"):
+            return cpu.call_on_cpu(operator, backend, arguments, options)
     finally:
         _running.is_on = was_running

@@ -1,13 +1,15 @@
 """What a fix is, and how it is applied, reported and undone. Imports no library that it patches."""
 
-from .evidence import absent_before, is_older, mended_for, mended_in
-from .fix import Fix, NotNeeded, fix
+from .._releases import is_older
+from .evidence import NotNeeded, absent_before, mended_for, mended_in
+from .fix import Condition, Fix, fix
 from .frames import calling_frame
 from .patcher import Patcher
 from .registry import FixStatus, Registry, State
-from .stand_in import Original
+from .wrapper import Original
 
 __all__ = [
+    "Condition",
     "Fix",
     "FixStatus",
     "NotNeeded",

@@ -15,8 +15,10 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._messages import warn
+from .._releases import untested
 from .changes import namespaces, rebind
-from .fix import Fix, NotNeeded
+from .evidence import NotNeeded
+from .fix import Fix
 from .patcher import Patcher
 
 if TYPE_CHECKING:
@@ -67,7 +69,7 @@ class _Moved:
 class Registry:
     def __init__(self, fixes: Sequence[Fix], is_imported: Callable[[str], bool]) -> None:
         self.names = [fix.name for fix in fixes]
-        self._fixes = fixes
+        self._fixes = _in_order(fixes)
         self._is_imported = is_imported
         self._backend: Backend | None = None
         self._skipped: Collection[str] = ()
@@ -105,15 +107,13 @@ class Registry:
 
     def status(self, idle: tuple[State, str], skipped: Collection[str]) -> list[FixStatus]:
         """`idle` and `skipped` speak for the fixes while the registry is stopped."""
-        from .._releases import untested
-
         skipped = skipped if self._backend is None else self._skipped
         statuses = []
         for fix in self._fixes:
             if fix.name in skipped:
                 outcome = State.SKIPPED, "named in HF_ANYDEVICE_SKIP"
             else:
-                outcome = idle if self._backend is None else self._outcome(fix)
+                outcome = idle if self._backend is None else self._outcome(fix, self._backend)
             statuses.append(FixStatus(fix.name, *outcome, tested=not untested()))
         return statuses
 
@@ -127,6 +127,7 @@ class Registry:
             return
         try:
             with unobserved():  # a library imports lazily, within whatever the user has switched on
+                fix.require_gap(backend)
                 fix.repair(module, backend, attempt.patcher)
         except NotNeeded as reason:
             attempt.state, attempt.reason = State.NOT_NEEDED, str(reason)
@@ -146,7 +147,7 @@ class Registry:
         for attempt in reversed(self._made(*names)):
             attempt.patcher.undo()
 
-    def _outcome(self, fix: Fix) -> tuple[State, str]:
+    def _outcome(self, fix: Fix, backend: Backend) -> tuple[State, str]:
         reasons = dict(
             (State.NOT_NEEDED, made.patcher.retired) if made.patcher.retired else (made.state, made.reason)
             for made in self._made(fix.name)
@@ -154,11 +155,30 @@ class Registry:
         for state in (State.FAILED, State.APPLIED):
             if state in reasons:
                 return state, reasons[state]
+        try:
+            fix.require_gap(backend)
+        except NotNeeded as reason:
+            return State.NOT_NEEDED, str(reason)
         seen = {name for made in self._made(fix.name) for name in (made.module, _family(made.module))}
         for module in fix.waits_for:
             if module not in seen and _is_installed(module.partition(".")[0]):
                 return State.WAITING, f"{module} is not imported yet"
         return State.NOT_NEEDED, reasons.get(State.NOT_NEEDED, f"{fix.waits_for[0]} is not installed")
+
+
+def _in_order(fixes: Sequence[Fix]) -> list[Fix]:
+    """As given, except that a fix follows those that it names in `after`."""
+    unplaced, ordered = {fix.name: fix for fix in fixes}, []
+
+    def place(name: str) -> None:
+        if fix := unplaced.pop(name, None):
+            for earlier in fix.after:
+                place(earlier)
+            ordered.append(fix)
+
+    for fix in fixes:
+        place(fix.name)
+    return ordered
 
 
 def _family(module: str) -> str:

@@ -1,4 +1,4 @@
-"""A wrapped function: one stand-in, however many fixes wrap it and however often they come and go."""
+"""A wrapped function: one replacement, however many fixes wrap it and however often they come and go."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from .changes import Change, lock, namespaces, rebind
-from .stand_in import Original, Parameters, imitate, stack
+from .wrapper import Original, Parameters, imitate, stack
 
-# Never emptied: whoever holds a stand-in, as accelerate's hooks do, gets the fixes back with `activate()`.
+# Never emptied: whoever holds a replacement, as accelerate's hooks do, gets the fixes back with `activate()`.
 _sites: dict[tuple[int, int], Site] = {}
 
 
@@ -82,11 +82,11 @@ class Site:
             self.replacement.__module__, self.replacement.__qualname__ = module.__name__, name
 
 
-def _share_torchscript_operator(original: object, stand_in: object) -> None:
+def _share_torchscript_operator(original: object, replacement: object) -> None:
     """TorchScript knows torch's builtins by identity, and has no source to compile in their place."""
     builtins = sys.modules.get("torch.jit._builtins") if isinstance(original, BuiltinFunctionType) else None
     if builtins and (operator := builtins._find_builtin(original)):
-        builtins._register_builtin(stand_in, operator)
+        builtins._register_builtin(replacement, operator)
 
 
 def _make_dynamo_look_again() -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ...ops.autocast import without_autocast
 from .. import _dropout
-from .._autocast import without_autocast
 from .slab import Inputs, Slab, Workspace, add_product, divisor
 
 

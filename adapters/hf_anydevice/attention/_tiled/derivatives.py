@@ -16,8 +16,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from ...ops.autocast import without_autocast
 from .. import _dropout
-from .._autocast import without_autocast
 from .plan import device_tile_bytes
 from .slab import Inputs, accumulation_dtype
 

@@ -11,8 +11,8 @@ import math
 import torch
 from torch import Tensor
 
+from ...ops.autocast import without_autocast
 from .. import _dropout
-from .._autocast import without_autocast
 from .plan import Block
 from .slab import Inputs, Slab, Workspace, accumulation_dtype, add_product, divisor
 

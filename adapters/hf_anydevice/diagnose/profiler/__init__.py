@@ -6,10 +6,9 @@ import json
 import os
 from typing import NamedTuple
 
-__all__ = ["VARIABLE", "Request", "start"]
+from ..._variables import PROFILER_REQUEST
 
-# Carries the request to the script's interpreter, and on to its children.
-VARIABLE = "_HF_ANYDEVICE_PROFILE"
+__all__ = ["Request", "start"]
 
 
 class Request(NamedTuple):
@@ -32,4 +31,4 @@ def start() -> None:
     _has_started = True
     from ._session import Session
 
-    Session(Request(*json.loads(os.environ[VARIABLE]))).start_until_exit()
+    Session(Request(*json.loads(os.environ[PROFILER_REQUEST]))).start_until_exit()

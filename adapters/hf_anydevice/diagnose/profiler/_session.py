@@ -16,7 +16,7 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..._messages import warn
-from ...fixes.torch import _fallback
+from ...ops import cpu
 from ...patching import Original, Patcher
 from .._devices import backend_in_use
 from .._simulation import is_simulated
@@ -42,8 +42,8 @@ class Session:
     def start(self) -> None:
         self._watch_loaders()
         self._watch_explicit_waits()
-        _fallback.observers.append(note := functools.partial(self._recorder.note, "fallback"))
-        self._patch.on_undo(lambda: _fallback.observers.remove(note))
+        cpu.observers.append(note := functools.partial(self._recorder.note, "fallback"))
+        self._patch.on_undo(lambda: cpu.observers.remove(note))
         hide_from_compiler(Watcher.__torch_function__)
         self._watcher.__enter__()
 

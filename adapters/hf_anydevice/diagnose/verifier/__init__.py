@@ -6,10 +6,9 @@ import json
 import os
 from typing import NamedTuple
 
-__all__ = ["VARIABLE", "Request", "start"]
+from ..._variables import VERIFIER_REQUEST
 
-# Carries the request to the script's interpreter, and on to its children.
-VARIABLE = "_HF_ANYDEVICE_VERIFY"
+__all__ = ["Request", "start"]
 
 
 class Request(NamedTuple):
@@ -35,4 +34,4 @@ def start() -> None:
     _has_started = True
     from .session import verify_until_exit
 
-    verify_until_exit(Request(*json.loads(os.environ[VARIABLE])))
+    verify_until_exit(Request(*json.loads(os.environ[VERIFIER_REQUEST])))

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...fixes.torch import _schemas
-from ...fixes.torch._schemas import tensors_in
+from ...ops import schemas
+from ...ops.schemas import tensors_in
 from .._devices import synchronize
 from . import _answers, _draws, _host, _references
 from ._comparison import Comparison
@@ -49,7 +49,7 @@ class Check:
     def __init__(self, operator: Any, given: dict[str, Any], device: torch.device) -> None:
         self.operator, self.device = operator, device
         self.name: str = operator.overloadpacket.__name__
-        self.written = _schemas.written(operator, given)
+        self.written = schemas.written(operator, given)
         self.law = None
         if _draws.is_random(operator, given):
             if (law := _draws.law_for(self.name, given)) is None:

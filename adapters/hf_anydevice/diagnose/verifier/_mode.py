@@ -15,7 +15,7 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._modes import is_traced
-from ...fixes.torch import _schemas
+from ...ops import schemas
 from ._schedule import signature
 
 if TYPE_CHECKING:
@@ -98,19 +98,19 @@ def _role(operator: Any) -> _Role:
         return _Role.FOREIGN
     if _COMPUTES_NOTHING.fullmatch(operator.overloadpacket.__name__):
         return _Role.COMPUTES_NOTHING
-    if _schemas.has_kernel(operator, "CompositeImplicitAutograd"):
+    if schemas.has_kernel(operator, "CompositeImplicitAutograd"):
         return _Role.FORMULA
-    is_view = _schemas.returns_view(operator.__name__.removesuffix(".default"))
+    is_view = schemas.returns_view(operator.__name__.removesuffix(".default"))
     return _Role.COMPUTES_NOTHING if is_view or torch.Tag.inplace_view in operator.tags else _Role.COMPUTES
 
 
 def _follows_formula(operator: Any, arguments: Any) -> bool:
     """Not if the device has a kernel of its own for it, as MPS has for `linear`."""
-    tensors = _schemas.tensors_in(arguments)
+    tensors = schemas.tensors_in(arguments)
     if any(tensor.is_nested or tensor.layout != torch.strided for tensor in tensors):
         return False
     keys = {torch._C._dispatch_key_for_device(tensor.device.type) for tensor in tensors}
-    return not any(_schemas.has_kernel(operator, key) for key in keys)
+    return not any(schemas.has_kernel(operator, key) for key in keys)
 
 
 @contextlib.contextmanager
@@ -125,7 +125,7 @@ def _autocast_as_outside(operator: Any) -> Iterator[None]:
 @functools.cache
 def _autocast_keys(operator: Any) -> list[DispatchKey]:
     names = [name for name in DispatchKey.__members__ if name.startswith("Autocast")]
-    return [getattr(DispatchKey, name) for name in names if _schemas.has_kernel(operator, name)]
+    return [getattr(DispatchKey, name) for name in names if schemas.has_kernel(operator, name)]
 
 
 def _is_complex(value: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...fixes.torch._schemas import tensors_in
+from ...ops.schemas import tensors_in
 
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 _TF32_EPS = 2**-10

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..._messages import warn
 from ..._modes import is_traced, unobserved
-from ...fixes.torch import _schemas
+from ...ops import schemas
 from ...patching import Original, Patcher
 from .. import on_cpu
 from .._sites import relative
@@ -93,7 +93,7 @@ class Verifier:
 
         self.report.devices.add(device.type)
         self.places.note_new_call()
-        given = _schemas.by_name(operator, arguments, options)
+        given = schemas.by_name(operator, arguments, options)
         check = self._attempt(key, operator, lambda: Check(operator, given, device))
         result = run(*arguments, **options)
         if check is not None:
@@ -203,7 +203,7 @@ def _describe(check: Check) -> str:
         if isinstance(value, Tensor):
             strides = "" if value.is_contiguous() else f" with strides {list(value.stride())}"
             return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{strides}"
-        if isinstance(value, list) and _schemas.tensors_in(value):
+        if isinstance(value, list) and schemas.tensors_in(value):
             return (
                 f"[{', '.join(map(show, value[:_SHOWN_ENTRIES]))}{', ...' * (len(value) > _SHOWN_ENTRIES)}]"
             )

@@ -8,7 +8,8 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
-from ...patching import NotNeeded, Original, Patcher, fix, mended_in
+from ...patching import Condition, Original, Patcher, fix
+from .._conditions import OWN_DISTRIBUTED_BACKEND, POSES_AS_CUDA, RAISES_ON_MISSING_OPERATORS
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -21,13 +22,14 @@ _BLANKET_FALLBACK = "PYTORCH_ENABLE_MPS_FALLBACK"
     "multi-process-launch",
     "accelerate.state",
     symptom="Under torchrun each process trains its own copy, or leaves the device idle, with no error.",
-    devices="MPS, plug-ins",
-    versions="all",
     upstream=_STATE,
+    when=[
+        Condition(
+            lambda backend: backend.distributed_backend is None, "this device has a distributed backend"
+        )
+    ],
 )
 def multi_process_launch(state: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.distributed_backend is not None:
-        raise NotNeeded("this device has a distributed backend")
 
     @patch.around(state.PartialState, "_prepare_backend")
     def prepare(original: Original, self: Any, cpu: bool = False, *arguments: Any, **options: Any) -> Any:
@@ -50,15 +52,12 @@ def multi_process_launch(state: Any, backend: Backend, patch: Patcher) -> None:
     "chosen-distributed-backend",
     "accelerate.state",
     symptom='A distributed backend that the user chose, such as `ddp_backend="gloo"`, is refused.',
-    devices="MLU",
-    versions="accelerate before 1.16",
     upstream=_STATE,
+    when=[OWN_DISTRIBUTED_BACKEND],
+    releases={"accelerate": "<1.16"},
 )
 def chosen_distributed_backend(state: Any, backend: Backend, patch: Patcher) -> None:
     default = backend.distributed_backend
-    if default is None or backend.poses_as_cuda:
-        raise NotNeeded("accelerate honours the choice")
-    mended_in("accelerate", "1.16")
     own_kind = state.DistributedType(f"MULTI_{backend.device_type.upper()}")
     is_available = backend.is_available
 
@@ -81,13 +80,10 @@ def chosen_distributed_backend(state: Any, backend: Backend, patch: Patcher) -> 
     "late-fallback-variable",
     "accelerate.state",
     symptom="accelerate sets PYTORCH_ENABLE_MPS_FALLBACK, too late for itself but not for its children.",
-    devices="MPS",
-    versions="all",
     upstream=_STATE,
+    when=[RAISES_ON_MISSING_OPERATORS],
 )
 def late_fallback_variable(state: Any, backend: Backend, patch: Patcher) -> None:
-    if not backend.raises_on_missing_operators:
-        raise NotNeeded("the variable is not this device's")
 
     @patch.around(state.PartialState, "default_device")
     def default_device(original: Original, self: Any) -> Any:
@@ -104,14 +100,11 @@ def late_fallback_variable(state: Any, backend: Backend, patch: Patcher) -> None
     "notebook-launcher",
     "accelerate.launchers",
     symptom="notebook_launcher forks after the driver has started, and its workers cannot reach the GPU.",
-    devices="ROCm",
-    versions="accelerate before 1.14",
     upstream="https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/launchers.py",
+    when=[POSES_AS_CUDA],
+    releases={"accelerate": "<1.14"},
 )
 def notebook_launcher(launchers: Any, backend: Backend, patch: Patcher) -> None:
-    if not backend.poses_as_cuda:
-        raise NotNeeded("accelerate starts its workers in a way that suits this device")
-    mended_in("accelerate", "1.14")
 
     @patch.around(launchers, "notebook_launcher")
     def launch(original: Original, *arguments: Any, **options: Any) -> Any:
@@ -155,14 +148,11 @@ def _can_be_spawned(function: Any) -> bool:
     "cpu-affinity",
     "accelerate.utils.environment",
     symptom="--enable_cpu_affinity fails, because it asks NVIDIA's library.",
-    devices="ROCm",
-    versions="accelerate before 1.14",
     upstream="https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/utils/environment.py",
+    when=[POSES_AS_CUDA],
+    releases={"accelerate": "<1.14"},
 )
 def cpu_affinity(environment: Any, backend: Backend, patch: Patcher) -> None:
-    if not backend.poses_as_cuda:
-        raise NotNeeded("accelerate does not ask NVIDIA's library about this device")
-    mended_in("accelerate", "1.14")
 
     @patch.around(environment, "override_numa_affinity")
     def skip(original: Original, *arguments: Any, **options: Any) -> None:

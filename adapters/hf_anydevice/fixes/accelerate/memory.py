@@ -6,7 +6,8 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, absent_before, fix, mended_in
+from ...patching import Condition, NotNeeded, Original, Patcher, absent_before, fix
+from .._conditions import UNKNOWN_UPSTREAM
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -20,8 +21,6 @@ _SHARE_FOR_WEIGHTS = 0.9
     "out-of-memory-errors",
     "accelerate.utils.memory",
     symptom="Automatic batch size crashes on an out-of-memory error instead of trying a smaller batch.",
-    devices="MPS, plug-ins; ROCm and MLU on accelerate 1.0",
-    versions="all",
     upstream=f"{_SOURCE}/memory.py",
 )
 def out_of_memory_errors(memory: Any, backend: Backend, patch: Patcher) -> None:
@@ -38,14 +37,11 @@ def out_of_memory_errors(memory: Any, backend: Backend, patch: Patcher) -> None:
     "clear-device-cache",
     "accelerate.utils.memory",
     symptom="clear_device_cache and free_memory leave the device's cache full.",
-    devices="plug-ins",
-    versions="accelerate before 1.16",
     upstream=f"{_SOURCE}/memory.py",
+    when=[UNKNOWN_UPSTREAM],
+    releases={"accelerate": "<1.16"},
 )
 def clear_device_cache(memory: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.is_known_upstream:
-        raise NotNeeded("accelerate empties this device's cache")
-    mended_in("accelerate", "1.16")
     if not hasattr(backend.module, "empty_cache"):
         raise NotNeeded("this device has no cache to empty")
 
@@ -60,13 +56,10 @@ def clear_device_cache(memory: Any, backend: Backend, patch: Patcher) -> None:
     "accelerate.utils.modeling",
     "transformers.integrations.accelerate",
     symptom='device_map="auto" counts all free RAM as the GPU\'s, so a large model swaps or fails to load.',
-    devices="MPS",
-    versions="all",
     upstream=f"{_SOURCE}/modeling.py",
+    when=[Condition(lambda backend: backend.shares_host_memory, "this device has memory of its own")],
 )
 def device_map_shared_memory(module: Any, backend: Backend, patch: Patcher) -> None:
-    if not backend.shares_host_memory:
-        raise NotNeeded("the device's own figure is used")
     key = backend.device_type
 
     if module.__name__.startswith("accelerate"):
@@ -100,13 +93,15 @@ def keep_margin(module: Any, places: Callable[[], Iterable[Any]], patch: Patcher
     "accelerate.utils.modeling",
     "accelerate.utils.operations",
     symptom="Weights and batches copied with non_blocking=True can arrive as garbage, with no error.",
-    devices="MPS",
-    versions="all",
     upstream="https://github.com/huggingface/diffusers/issues/13227",
+    when=[
+        Condition(
+            lambda backend: not backend.copies_safely_without_blocking,
+            "this device keeps a copy's source alive",
+        )
+    ],
 )
 def blocking_copies(module: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.copies_safely_without_blocking:
-        raise NotNeeded("this device keeps a copy's source alive")
     name = "send_to_device"
     if not module.__name__.endswith("operations"):
         absent_before("accelerate", "1.9")

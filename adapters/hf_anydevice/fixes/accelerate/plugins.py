@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
-from ...patching import Original, Patcher, absent_before, fix, is_older
-from .._plugins import DEVICES, imported_plugin
+from ...patching import Original, Patcher, fix, is_older
+from .._conditions import PLUGIN, imported_plugin
 from .memory import keep_margin
 
 if TYPE_CHECKING:
@@ -19,9 +19,9 @@ _SOURCE = "https://github.com/huggingface/accelerate/blob/main/src/accelerate"
     "plugin-accelerator-module",
     "accelerate.utils.imports",
     symptom='Trainer and Accelerator.free_memory stop at an internal assertion: "not a DeviceAllocator".',
-    devices=DEVICES,
-    versions="accelerate 1.16 and later",
     upstream=f"{_SOURCE}/utils/imports.py",
+    when=[PLUGIN],
+    releases={"accelerate": ">=1.16"},
 )
 def prefer_the_plugins_module(imports: Any, backend: Backend, patch: Patcher) -> None:
     import torch
@@ -29,7 +29,6 @@ def prefer_the_plugins_module(imports: Any, backend: Backend, patch: Patcher) ->
     from ... import backends
 
     plugin = imported_plugin()
-    absent_before("accelerate", "1.16")
 
     @patch.around(imports, "get_torch_accelerator_backend")
     def get_backend(original: Original, check_available: bool = True) -> tuple[str | None, Any]:
@@ -43,9 +42,8 @@ def prefer_the_plugins_module(imports: Any, backend: Backend, patch: Patcher) ->
     "plugin-accelerator-device",
     "accelerate.state",
     symptom="Accelerator stays on the CPU without a word, or takes a software renderer before a GPU.",
-    devices=DEVICES,
-    versions="all",
     upstream=f"{_SOURCE}/state.py",
+    when=[PLUGIN],
 )
 def choose_the_plugin(state: Any, backend: Backend, patch: Patcher) -> None:
     plugin = imported_plugin()
@@ -59,9 +57,8 @@ def choose_the_plugin(state: Any, backend: Backend, patch: Patcher) -> None:
     "plugin-device-map",
     "accelerate.utils.modeling",
     symptom='device_map="auto" puts the whole model on the CPU.',
-    devices=DEVICES,
-    versions="all",
     upstream=f"{_SOURCE}/utils/modeling.py",
+    when=[PLUGIN],
 )
 def offer_the_plugins_memory(modeling: Any, backend: Backend, patch: Patcher) -> None:
     plugin = imported_plugin()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextvars
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, absent_before, fix, mended_for, mended_in
+from ...patching import Original, Patcher, fix
+from .._conditions import ABSENT_FROM_OLD_LISTS, NOT_CUDA, OWN_DISTRIBUTED_BACKEND
 
 if TYPE_CHECKING:
     import torch
@@ -19,14 +20,12 @@ _SOURCE = "https://github.com/huggingface/accelerate/blob/v1.10.1/src/accelerate
     "accelerator-bf16",
     "accelerate.accelerator",
     symptom="bf16 is refused where the device has it, or accepted and then run in float32 with no error.",
-    devices="MPS, MLU, plug-ins",
-    versions="accelerate before 1.16; all for plug-ins",
     upstream=_SOURCE,
+    when=[NOT_CUDA],
+    releases_on={"mps": {"accelerate": "<1.16"}, "mlu": {"accelerate": "<1.16"}},
 )
 def accelerator_bf16(accelerator: Any, backend: Backend, patch: Patcher) -> None:
     import torch
-
-    mended_for(backend, "accelerate", rocm="1.0", mlu="1.16", mps="1.16")
 
     @patch.around(accelerator, "is_bf16_available")
     def is_bf16_available(original: Original, *arguments: Any, **options: Any) -> bool:
@@ -41,14 +40,13 @@ def accelerator_bf16(accelerator: Any, backend: Backend, patch: Patcher) -> None
     "accelerator-fp16",
     "accelerate.accelerator",
     symptom="fp16 is refused where the device has it, or accepted and then run in float32 with no error.",
-    devices="MPS, plug-ins",
-    versions="accelerate before 1.11; all for plug-ins",
     upstream=_SOURCE,
+    when=[ABSENT_FROM_OLD_LISTS],
+    releases_on={"mps": {"accelerate": "<1.11"}},
 )
 def accelerator_fp16(accelerator: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
-    mended_for(backend, "accelerate", rocm="1.0", mlu="1.0", mps="1.11")
     _refuse_what_would_not_run(accelerator, backend, patch, "fp16", torch.float16)
 
     # `__init__` raises halfway for a device that is not on its list. So it is told that there is no mixed
@@ -91,15 +89,11 @@ def _refuse_what_would_not_run(
     "fsdp2-loss-scaler",
     "accelerate.accelerator",
     symptom="FSDP2 with fp16 runs without loss scaling, so small gradients vanish.",
-    devices="MLU",
-    versions="accelerate 1.6 to 1.10",
     upstream=_SOURCE,
+    when=[OWN_DISTRIBUTED_BACKEND],
+    releases={"accelerate": ">=1.6,<1.11"},
 )
 def fsdp2_loss_scaler(accelerator: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.poses_as_cuda or backend.distributed_backend is None:
-        raise NotNeeded("CUDA's scaler is right for this device, or FSDP does not run on it")
-    absent_before("accelerate", "1.6")
-    mended_in("accelerate", "1.11")
 
     @patch.around(accelerator, "get_fsdp2_grad_scaler")
     def scaler(original: Original, **options: Any) -> Any:

@@ -6,7 +6,8 @@ import inspect
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix, is_older, mended_for, mended_in
+from ...patching import NotNeeded, Original, Patcher, fix, is_older
+from .._conditions import ABSENT_FROM_OLD_LISTS
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -16,16 +17,15 @@ if TYPE_CHECKING:
     "accelerator-resume-rng",
     "accelerate.checkpointing",
     symptom="After Accelerator.load_state, dropout differs from an unbroken run's, with no error.",
-    devices="MPS, plug-ins",
-    versions="accelerate before 1.16; all for plug-ins",
     upstream="https://github.com/huggingface/accelerate/blob/v1.10.1/src/accelerate/checkpointing.py",
+    when=[ABSENT_FROM_OLD_LISTS],
+    releases_on={"mps": {"accelerate": "<1.16"}},
 )
 def accelerator_resume_rng(checkpointing: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
     from .. import _generators
 
-    mended_for(backend, "accelerate", rocm="1.0", mlu="1.0", mps="1.16")
     # Newer releases use this key, so a checkpoint moves between them and older ones.
     upstream_key = f"torch_{backend.device_type}_manual_seed"
 
@@ -69,12 +69,11 @@ def accelerator_resume_rng(checkpointing: Any, backend: Backend, patch: Patcher)
     "synchronize-rng",
     "accelerate.utils.random",
     symptom="Naming the device in `rng_types` raises ValueError.",
-    devices="MPS, plug-ins",
-    versions="accelerate before 1.16",
     upstream="https://github.com/huggingface/accelerate/blob/v1.10.1/src/accelerate/utils/random.py",
+    when=[ABSENT_FROM_OLD_LISTS],
+    releases={"accelerate": "<1.16"},
 )
 def synchronize_rng(random: Any, backend: Backend, patch: Patcher) -> None:
-    mended_in("accelerate", "1.16")
     if backend.device_type in random.RNGType.list():
         raise NotNeeded("accelerate accepts this device's name")
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.kernels import kernel_library, override
+from ...ops.schemas import by_name, has_kernel, operator
 from ...patching import Patcher
-from ..torch._kernels import kernel_library, override
-from ..torch._schemas import by_name, has_kernel, operator
 from ._uncompiled import PIECE
 
 _PORTABLE = "CompositeExplicitAutograd"

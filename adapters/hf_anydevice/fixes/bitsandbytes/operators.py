@@ -7,26 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
 from ...patching import NotNeeded, Original, Patcher, fix
+from .._conditions import NOT_CUDA, POSES_AS_CUDA
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
 _SOURCE = "https://github.com/bitsandbytes-foundation/bitsandbytes/blob/0.51.0/bitsandbytes"
-_OLDEST = "0.50"
 
 
 @fix(
     "bitsandbytes-kernels",
     "bitsandbytes",
     symptom="The 8-bit and paged optimizers raise, or copy each parameter to the CPU and back at every step.",
-    devices="MPS, MLU, plug-ins",
-    versions=f"bitsandbytes {_OLDEST} and later",
     upstream=f"{_SOURCE}/backends/default/ops.py",
+    when=[NOT_CUDA],
+    releases={"bitsandbytes": ">=0.50"},
 )
 def bitsandbytes_kernels(library: Any, backend: Backend, patch: Patcher) -> None:
-    _require_a_known_release()
-    if backend.poses_as_cuda:
-        raise NotNeeded("bitsandbytes has kernels for this device")
     from . import _kernels
 
     _kernels.add_missing(library, patch)
@@ -38,14 +35,11 @@ def bitsandbytes_kernels(library: Any, backend: Backend, patch: Patcher) -> None
     "bitsandbytes",
     symptom="Where bitsandbytes has no binary for the installed ROCm, importing it prints a traceback, "
     "and 4-bit loads and its optimizers raise.",
-    devices="ROCm",
-    versions=f"bitsandbytes {_OLDEST} and later",
     upstream=f"{_SOURCE}/cextension.py",
+    when=[POSES_AS_CUDA],
+    releases={"bitsandbytes": ">=0.50"},
 )
 def bitsandbytes_without_binary(module: Any, backend: Backend, patch: Patcher) -> None:
-    _require_a_known_release()
-    if not backend.poses_as_cuda:
-        raise NotNeeded("bitsandbytes needs no binary for this device")
     if module.__name__ != "bitsandbytes":  # it is about to load the binary
         logger = logging.getLogger("bitsandbytes.cextension")
         logger.addFilter(_is_not_the_traceback)
@@ -79,12 +73,10 @@ def bitsandbytes_without_binary(module: Any, backend: Backend, patch: Patcher) -
     "bitsandbytes.backends.mps.ops",
     symptom="Where torch.compile cannot serve the device, each 4-bit layer tries it again at every call, "
     "and then takes ten times its expanded size.",
-    devices="all",
-    versions=f"bitsandbytes {_OLDEST} and later",
     upstream=f"{_SOURCE}/backends/default/ops.py",
+    releases={"bitsandbytes": ">=0.50"},
 )
 def bitsandbytes_uncompiled(operators: Any, backend: Backend, patch: Patcher) -> None:
-    _require_a_known_release()
     if "mps" in operators.__name__ and backend.device_type != "mps":
         raise NotNeeded("these kernels are for another device")
     from . import _uncompiled
@@ -99,12 +91,10 @@ def bitsandbytes_uncompiled(operators: Any, backend: Backend, patch: Patcher) ->
     "bitsandbytes-8bit-moves",
     "bitsandbytes.nn.modules",
     symptom="An 8-bit model that is moved to another device leaves its scales behind, and raises.",
-    devices="all",
-    versions=f"bitsandbytes {_OLDEST} and later",
     upstream=f"{_SOURCE}/nn/modules.py",
+    releases={"bitsandbytes": ">=0.50"},
 )
 def bitsandbytes_8bit_moves(layers: Any, backend: Backend, patch: Patcher) -> None:
-    _require_a_known_release()
 
     # A parent's `to` reaches this, and not the layer's own `to`.
     @patch.around(layers.Linear8bitLt, "_apply")
@@ -115,16 +105,6 @@ def bitsandbytes_8bit_moves(layers: Any, backend: Backend, patch: Patcher) -> No
             if codes is not None and codes.device != self.weight.device and codes.dtype == self.weight.dtype:
                 holder.CB, holder.SCB = self.weight.data, holder.SCB.to(self.weight.device)
         return result
-
-
-def _require_a_known_release() -> None:
-    """Asks the installer, since `__version__` is set after bitsandbytes has imported its parts."""
-    from importlib.metadata import version
-
-    from packaging.version import Version
-
-    if Version(version("bitsandbytes")).release < Version(_OLDEST).release:
-        raise NotNeeded(f"it builds on bitsandbytes {_OLDEST} and later: `pip install -U bitsandbytes`")
 
 
 def _is_not_the_traceback(record: logging.LogRecord) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Patcher, absent_before, fix
+from ...patching import NotNeeded, Patcher, fix
 from . import SOURCE
 
 if TYPE_CHECKING:
@@ -15,12 +15,10 @@ if TYPE_CHECKING:
     "diffusers-flash-attention",
     "diffusers.models.attention_dispatch",
     symptom='set_attention_backend("flash") raises unless a vendor\'s flash_attn is installed.',
-    devices="all",
-    versions="diffusers 0.35 and later",
     upstream=f"{SOURCE}/models/attention_dispatch.py",
+    releases={"diffusers": ">=0.35"},
 )
 def flash_attention(dispatch: Any, backend: Backend, patch: Patcher) -> None:
-    absent_before("diffusers", "0.35")
     if dispatch.flash_attn_func is not None:
         raise NotNeeded("flash_attn is installed")
     from ... import attention

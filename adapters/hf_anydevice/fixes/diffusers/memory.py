@@ -6,25 +6,30 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
-from ...patching import NotNeeded, Original, Patcher, absent_before, fix
+from ...patching import Condition, Original, Patcher, fix
+from .._conditions import NOT_CUDA
 from . import SOURCE
 
 if TYPE_CHECKING:
     from ...backends import Backend
+
+_CANNOT_COPY_ON_A_STREAM = Condition(
+    lambda backend: (
+        not (backend.is_known_upstream and backend.pins_memory and backend.copies_safely_without_blocking)
+    ),
+    "this device copies on a stream, from pinned memory",
+)
 
 
 @fix(
     "group-offloading",
     "diffusers.hooks.group_offloading",
     symptom="Group offloading raises with use_stream=True, and with non_blocking=True computes on garbage.",
-    devices="MPS, plug-ins",
-    versions="diffusers 0.33 and later",
     upstream=f"{SOURCE}/hooks/group_offloading.py",
+    when=[_CANNOT_COPY_ON_A_STREAM],
+    releases={"diffusers": ">=0.33"},
 )
 def group_offloading(offloading: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.is_known_upstream and backend.pins_memory and backend.copies_safely_without_blocking:
-        raise NotNeeded("this device copies on a stream, from pinned memory")
-    absent_before("diffusers", "0.33")
 
     @patch.around(offloading, "apply_group_offloading")
     def offload(original: Original, model: Any, onload_device: Any, **options: Any) -> Any:
@@ -41,14 +46,11 @@ def group_offloading(offloading: Any, backend: Backend, patch: Patcher) -> None:
     "diffusers-bitsandbytes",
     "diffusers.quantizers.bitsandbytes.bnb_quantizer",
     symptom='Quantizing a diffusion model with bitsandbytes raises "No GPU found".',
-    devices="MPS, MLU, plug-ins",
-    versions="diffusers 0.31 and later",
     upstream=f"{SOURCE}/quantizers/bitsandbytes/bnb_quantizer.py",
+    when=[NOT_CUDA],
+    releases={"diffusers": ">=0.31"},
 )
 def bitsandbytes(quantizers: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.poses_as_cuda:
-        raise NotNeeded("diffusers takes this device for CUDA")
-    absent_before("diffusers", "0.31")
     from ...backends import best_device
 
     torch = quantizers.torch

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, absent_before, fix
+from ...patching import Condition, Original, Patcher, absent_before, fix
+from .._conditions import LACKS_FLOAT64, REFUSES_FLOAT64
 from . import SOURCE
 
 if TYPE_CHECKING:
@@ -21,24 +22,20 @@ _HAS_CHOSEN = ("maybe_adjust_dtype_for_device", "mps", "dynamic_thresholding_rat
     "diffusers-float64",
     *(f"diffusers.{home}.*" for home in _HOMES),
     symptom="Schedulers, guiders and rotary embeddings in float64 raise, or are rounded to float32.",
-    devices="MPS, MLU, plug-ins without float64",
-    versions="all",
     upstream=f"{SOURCE}/schedulers/scheduling_ddim_cogvideox.py",
+    when=[LACKS_FLOAT64],
 )
 def float64_steps(module: Any, backend: Backend, patch: Patcher) -> None:
-    from .. import _float64
+    from ...ops import float64
 
-    _float64.retire_unless_lacking(backend)
-    _float64.guard_steps(module, backend, patch, unless=_HAS_CHOSEN)
+    float64.guard_steps(module, backend, patch, unless=_HAS_CHOSEN)
     if module.__name__.startswith("diffusers.schedulers."):
         # A scheduler makes its tables in float64, and moves them to the device in another method.
-        methods = list(_float64.functions(module))
-        wide = [
-            owner for owner, name, one in methods if name == "__init__" and _float64.is_step(one, backend)
-        ]
+        methods = list(float64.functions(module))
+        wide = [owner for owner, name, one in methods if name == "__init__" and float64.is_step(one, backend)]
         for owner, name, method in methods:
-            if owner in wide and {"to", "device"} <= set(_float64.code_of(method).co_names):
-                patch.around(owner, name)(_float64.guard(backend))
+            if owner in wide and {"to", "device"} <= set(float64.code_of(method).co_names):
+                patch.around(owner, name)(float64.guard(backend))
 
 
 @fix(
@@ -46,14 +43,11 @@ def float64_steps(module: Any, backend: Backend, patch: Patcher) -> None:
     "diffusers.models.modeling_utils",
     _OFFLOADING,
     symptom="CogVideoX and others keep a table of positions in float64, and cannot be moved in float32.",
-    devices="MPS",
-    versions="all",
     upstream=f"{SOURCE}/models/embeddings.py",
+    when=[REFUSES_FLOAT64],
 )
 def float64_buffers(module: Any, backend: Backend, patch: Patcher) -> None:
-    from .._narrowing import narrowed, retire_unless_refused, when_refused
-
-    retire_unless_refused(backend)
+    from ...ops.narrowing import narrowed, when_refused
 
     def narrow_buffers(original: Original, model: Any, *arguments: Any, **options: Any) -> Any:
         for layer in model.modules():
@@ -78,14 +72,16 @@ def float64_buffers(module: Any, backend: Backend, patch: Patcher) -> None:
     "layerwise-float8",
     "diffusers.hooks.layerwise_casting",
     symptom="enable_layerwise_casting raises, since the device cannot convert to or from float8.",
-    devices="MPS",
-    versions="diffusers 0.33 and later",
     upstream=f"{SOURCE}/hooks/layerwise_casting.py",
+    when=[
+        Condition(
+            lambda backend: backend.is_known_upstream and not backend.converts_float8,
+            "this device converts float8, or cannot hold it",
+        )
+    ],
+    releases={"diffusers": ">=0.33"},
 )
 def layerwise_float8(casting: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.converts_float8 or not backend.is_known_upstream:
-        raise NotNeeded("this device converts float8, or cannot hold it")
-    absent_before("diffusers", "0.33")
     from . import _float8
 
     @patch.around(casting.LayerwiseCastingHook, "pre_forward")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix
+from ...patching import Original, Patcher, fix
+from .._conditions import NOT_CUDA
 from . import SOURCE
 
 if TYPE_CHECKING:
@@ -15,13 +16,10 @@ if TYPE_CHECKING:
     "diffusers-generator",
     "diffusers.utils.torch_utils",
     symptom="Some pipelines draw their noise on the CPU, and raise when given a generator of the device.",
-    devices="MPS, MLU, plug-ins",
-    versions="all",
     upstream=f"{SOURCE}/pipelines/ddpm/pipeline_ddpm.py",
+    when=[NOT_CUDA],
 )
 def generator(torch_utils: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.poses_as_cuda:
-        raise NotNeeded("diffusers draws on this device")
 
     @patch.around(torch_utils, "randn_tensor")
     def draw(original: Original, shape: Any, generator: Any, device: Any, **options: Any) -> Any:

@@ -25,7 +25,7 @@ def sparse_adapters(layers: Any, backend: Backend, patch: Patcher) -> None:
     if backend.has_sparse_tensors():
         raise NotNeeded("this device has sparse tensors")
     absent_before("peft", "0.17" if layers.__name__ == _SHIRA else "0.20")
-    from .._sparse import dense_instead
+    from ...ops.sparse import dense_instead
 
     def densely(original: Original, *arguments: Any, **options: Any) -> Any:
         with dense_instead(backend):

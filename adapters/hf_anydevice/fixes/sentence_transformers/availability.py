@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix
+from ...patching import Condition, Original, Patcher, fix
+from .._conditions import NOT_CUDA
 from . import SOURCE
 
 if TYPE_CHECKING:
@@ -16,13 +17,16 @@ if TYPE_CHECKING:
     "sentence-transformers-device",
     "sentence_transformers",
     symptom="sentence-transformers runs on the CPU without a word.",
-    devices="MLU, plug-ins",
-    versions="all",
     upstream=f"{SOURCE}/util/environment.py",
+    when=[
+        NOT_CUDA,
+        Condition(
+            lambda backend: not (backend.is_known_upstream and backend.shares_host_memory),
+            "sentence-transformers finds this device",
+        ),
+    ],
 )
 def default_device(library: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.poses_as_cuda or (backend.is_known_upstream and backend.shares_host_memory):
-        raise NotNeeded("sentence-transformers finds this device")
     from ...backends import best_device
 
     @patch.around(library.util, "get_device_name")

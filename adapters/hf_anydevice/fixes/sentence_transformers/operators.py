@@ -24,7 +24,7 @@ def sparse_embeddings(library: Any, backend: Backend, patch: Patcher) -> None:
     if backend.has_sparse_tensors():
         raise NotNeeded("this device has sparse tensors")
     absent_before("sentence_transformers", "5")
-    from .._sparse import sparse_on_cpu
+    from ...ops.sparse import sparse_on_cpu
 
     @patch.around(library.SparseEncoder, "encode")
     def encode(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:

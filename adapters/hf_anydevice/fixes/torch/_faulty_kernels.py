@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from . import _fallback
+from ...ops import cpu
 
 _aten = torch.ops.aten
 _HALVES = {torch.float16, torch.bfloat16}
@@ -52,14 +52,14 @@ def _to_copy(tensor: Tensor, **options: Any) -> Tensor:
 
 def _nll_loss(name: str, *arguments: Any) -> Any:
     """The device's takes no class weights, and its mean counts the ignored labels."""
-    with _fallback.noted("nll_loss", "mishandles ignored labels on this device"):
+    with cpu.noted("nll_loss", "mishandles ignored labels on this device"):
         return _on_cpu(name, *arguments)
 
 
 def _softmax(name: str, scores: Tensor, dim: int, half_to_float: bool) -> Tensor:
     if _normalises(name, scores.device):
         return getattr(_aten, name).default._op_dk(_CALLS_OUT_FORM, scores, dim, half_to_float)
-    with _fallback.noted(name.lstrip("_"), "gives wrong numbers with this driver"):
+    with cpu.noted(name.lstrip("_"), "gives wrong numbers with this driver"):
         return _on_cpu(name, scores, dim, half_to_float)
 
 

@@ -6,7 +6,7 @@ import functools
 import os
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, calling_frame, fix, mended_in
+from ...patching import Condition, NotNeeded, Original, Patcher, calling_frame, fix, mended_in
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -22,13 +22,14 @@ _ASKS_SAFELY_FROM = {"accelerate": "1.1", "transformers": "4.47"}
     "accelerate.utils.imports",
     "transformers.utils.import_utils",
     symptom="Importing the libraries starts the driver, so that forked workers cannot use the device.",
-    devices="ROCm, MLU",
-    versions="all for ROCm; transformers 4.46 and accelerate 1.0 for MLU",
     upstream="https://github.com/huggingface/transformers/pull/34326",
+    when=[
+        Condition(
+            lambda backend: backend.fork_safe_variable is not None, "this runtime has no fork-safe check"
+        )
+    ],
 )
 def fork_safe_availability(imported: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.fork_safe_variable is None:
-        raise NotNeeded("this runtime has no fork-safe check")
     # Everyone asks `torch.cuda` directly. For another device, each library has one function that asks.
     if not backend.poses_as_cuda:
         library = imported.__name__.partition(".")[0]

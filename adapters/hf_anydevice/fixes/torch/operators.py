@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Patcher, fix
-from ._kernels import kernel_library
+from ...ops.kernels import kernel_library
+from ...patching import Condition, Patcher, fix
+from .._conditions import RAISES_ON_MISSING_OPERATORS
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -16,33 +17,28 @@ if TYPE_CHECKING:
     "missing-operators",
     "torch",
     symptom="CTC loss, antialiased resizing and other operators without a kernel raise NotImplementedError.",
-    devices="MPS",
-    versions="all",
     upstream="https://github.com/pytorch/pytorch/issues/141287",
+    when=[RAISES_ON_MISSING_OPERATORS],
 )
 def missing_operators(torch: Any, backend: Backend, patch: Patcher) -> None:
-    if not backend.raises_on_missing_operators:
-        raise NotNeeded("this runtime has the operators, or runs them on the CPU by itself")
-    from . import _fallback
+    from ...ops import cpu
 
     key = torch._C._dispatch_key_for_device(backend.device_type)
     library = kernel_library(torch, patch)
-    for name in _fallback.operators_without_kernel(key):
-        library.impl(name, functools.partial(_fallback.run_on_cpu, name, backend), key)
+    for name in cpu.operators_without_kernel(key):
+        library.impl(name, functools.partial(cpu.run_on_cpu, name, backend), key)
 
 
 @fix(
     "adaptive-pooling",
     "torch",
     symptom="Adaptive average pooling raises when the output size does not divide the input's.",
-    devices="MPS",
-    versions="all",
     upstream="https://github.com/pytorch/pytorch/issues/96056",
+    when=[Condition(lambda backend: not backend.pools_to_any_size, "this device pools to any size")],
+    releases_on={"mps": {"torch": "<2.16"}},
 )
 def adaptive_pooling(torch: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.pools_to_any_size:
-        raise NotNeeded("this device pools to any size")
-    from . import _fallback
+    from ...ops import cpu
 
     operator = torch.ops.aten.adaptive_avg_pool2d.default
 
@@ -55,9 +51,7 @@ def adaptive_pooling(torch: Any, backend: Backend, patch: Patcher) -> None:
         if _pools_rightly(torch.device(backend.device_type)):
             patch.retired = "this device pools to any size"
             return operator.decompose(images, size)
-        with _fallback.noted(
-            "adaptive_avg_pool2d", f"has no {backend.name} kernel for sizes that do not divide"
-        ):
+        with cpu.noted("adaptive_avg_pool2d", f"has no {backend.name} kernel for sizes that do not divide"):
             return operator(images.cpu(), size).to(images.device)
 
     # Above autograd, so that the backward runs on the CPU as well; the plain key serves inference mode.

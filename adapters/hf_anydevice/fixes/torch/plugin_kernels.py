@@ -6,9 +6,9 @@ import functools
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from ...ops.kernels import kernel_library, override, stock_kernel
 from ...patching import NotNeeded, Patcher, fix
-from .._plugins import imported_plugin
-from ._kernels import kernel_library, override, stock_kernel
+from .._conditions import PLUGIN, imported_plugin
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -19,9 +19,8 @@ if TYPE_CHECKING:
     "torch",
     symptom="The loss counts ignored labels and, on some drivers, softmax is wrong, with no error; "
     "generate, checkpointing and dividing integers raise.",
-    devices="OpenCL",
-    versions="pytorch_ocl 0.2.0",
     upstream="https://github.com/artyom-beilis/pytorch_dlprim/blob/master/src/loss_ops.cpp",
+    when=[PLUGIN],
 )
 def avoid_faulty_kernels(torch: Any, backend: Backend, patch: Patcher) -> None:
     plugin = imported_plugin()
@@ -47,18 +46,18 @@ def avoid_faulty_kernels(torch: Any, backend: Backend, patch: Patcher) -> None:
     "torch",
     symptom="A boolean tensor plus a number loses the booleans, and integers that are clamped to a fraction "
     "stay integers, with no error.",
-    devices="Vulkan",
-    versions="torchvulkan 0.2.1",
     upstream="https://github.com/zainsharief/torchvulkan",
+    when=[PLUGIN],
 )
 def promote_first_operand(torch: Any, backend: Backend, patch: Patcher) -> None:
     if imported_plugin().promotes_first_operand:
         raise NotNeeded("this plug-in is not known to mix dtypes wrongly")
-    from . import _promotion, _schemas
+    from ...ops import schemas
+    from . import _promotion
 
     library = kernel_library(torch, patch)
     for name, promoting in _promotion.KERNELS.items():
-        operator = _schemas.operator(name)
+        operator = schemas.operator(name)
         kernel = functools.partial(promoting, stock_kernel(operator, "PrivateUse1"))
         override(library, operator, kernel, "PrivateUse1", with_keyset=True)
 
@@ -67,9 +66,8 @@ def promote_first_operand(torch: Any, backend: Backend, patch: Patcher) -> None:
     "plugin-tied-weights",
     "torch",
     symptom="Moving a model to the device unties its weights and cuts off its optimizer, with no error.",
-    devices="OpenCL and other plug-ins that do not allow a parameter's data to be swapped",
-    versions="all",
     upstream="https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/modules/module.py",
+    when=[PLUGIN],
 )
 def keep_parameters_on_move(torch: Any, backend: Backend, patch: Patcher) -> None:
     from ...backends import probes

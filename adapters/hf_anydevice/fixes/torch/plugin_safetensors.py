@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Patcher, fix
-from .._plugins import DEVICES, imported_plugin
+from .._conditions import PLUGIN, imported_plugin
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     "plugin-safetensors",
     "safetensors",
     symptom='Loading safetensors onto the device, as load_state does, raises "device is invalid".',
-    devices=DEVICES,
-    versions="all",
     upstream="https://github.com/huggingface/safetensors/blob/main/bindings/python/src/lib.rs",
+    when=[PLUGIN],
 )
 def read_through_the_cpu(safetensors: Any, backend: Backend, patch: Patcher) -> None:
     plugin = imported_plugin()

@@ -6,9 +6,9 @@ import contextlib
 import functools
 from typing import TYPE_CHECKING, Any
 
+from ...ops.kernels import kernel_library
 from ...patching import NotNeeded, Original, Patcher, fix
-from .._plugins import DEVICES, imported_plugin
-from ._kernels import kernel_library
+from .._conditions import PLUGIN, imported_plugin
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -21,9 +21,8 @@ _EXACT_IN_FLOAT32 = 2**24
     "plugin-device-queries",
     "torch",
     symptom="With the plug-in imported, Accelerator and data loaders raise, even on the CPU.",
-    devices="OpenCL and other plug-ins without is_available or device_count",
-    versions="all",
     upstream=_OPENCL,
+    when=[PLUGIN],
 )
 def supply_device_queries(torch: Any, backend: Backend, patch: Patcher) -> None:
     from ...backends import probes
@@ -48,9 +47,8 @@ def supply_device_queries(torch: Any, backend: Backend, patch: Patcher) -> None:
     "plugin-autocast-query",
     "torch",
     symptom="torch.autocast raises even when disabled, as in rotary embeddings and checkpointing.",
-    devices="OpenCL and other plug-ins without get_amp_supported_dtype",
-    versions="all",
     upstream="https://github.com/pytorch/pytorch/blob/v2.13.0/torch/amp/autocast_mode.py",
+    when=[PLUGIN],
 )
 def supply_autocast_query(torch: Any, backend: Backend, patch: Patcher) -> None:
     from ..._modes import constant_when_compiled
@@ -67,9 +65,8 @@ def supply_autocast_query(torch: Any, backend: Backend, patch: Patcher) -> None:
     "torch",
     symptom="The generator's state cannot be read: checkpointing with dropout gives wrong gradients, "
     "and a resumed run draws other numbers.",
-    devices="OpenCL and other plug-ins without get_rng_state",
-    versions="all",
     upstream=_OPENCL,
+    when=[PLUGIN],
 )
 def supply_random_state(torch: Any, backend: Backend, patch: Patcher) -> None:
     from ._reseeding import Reseeding
@@ -100,9 +97,8 @@ def supply_random_state(torch: Any, backend: Backend, patch: Patcher) -> None:
     "plugin-integer-histogram",
     "torch",
     symptom="Mixture-of-experts models raise: they count tokens with an integer histc, which is missing.",
-    devices=DEVICES,
-    versions="transformers 5",
     upstream="https://github.com/huggingface/transformers/blob/main/src/transformers/integrations/moe.py",
+    when=[PLUGIN],
 )
 def count_integers_as_floats(torch: Any, backend: Backend, patch: Patcher) -> None:
     device_type = imported_plugin().device_type

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     "checkpoint-rng",
     "torch.utils.checkpoint",
     symptom="Gradient checkpointing with dropout gives wrong gradients, with no error.",
-    devices="MPS, plug-ins",
-    versions="all",
     upstream="https://github.com/pytorch/pytorch/issues/127676",
 )
 def checkpoint_rng(checkpoint: Any, backend: Backend, patch: Patcher) -> None:

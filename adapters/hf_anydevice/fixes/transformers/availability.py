@@ -7,24 +7,22 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
-from ...patching import NotNeeded, Original, Patcher, absent_before, fix
+from ...patching import NotNeeded, Original, Patcher, fix
+from .._conditions import OWN_DISTRIBUTED_BACKEND
+from . import SOURCE
 
 if TYPE_CHECKING:
     from ...backends import Backend
-
-_SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers"
 
 
 @fix(
     "hub-kernels",
     "transformers.modeling_utils",
     symptom='Loading a model onto the device, or training one moved there, raises "Unsupported device type".',
-    devices="MLU, plug-ins",
-    versions="transformers 5.25 and later",
-    upstream=f"{_SOURCE}/integrations/hub_kernels.py",
+    upstream=f"{SOURCE}/integrations/hub_kernels.py",
+    releases={"transformers": ">=5.25"},
 )
 def hub_kernels(modeling: Any, backend: Backend, patch: Patcher) -> None:
-    absent_before("transformers", "5.25")
     if not modeling.is_kernels_available() or _kernels_accepts(backend.device_type):
         raise NotNeeded("the kernels package is not installed, or accepts this device")
     model_class = modeling.PreTrainedModel
@@ -73,14 +71,13 @@ def _kernels_accepts(device_type: str) -> bool:
     "tensor-parallel-backend",
     "transformers.distributed.utils",
     symptom='Tensor parallelism raises "No distributed backend found".',
-    devices="MLU",
-    versions="transformers 5.19 and later",
-    upstream=f"{_SOURCE}/distributed/utils.py",
+    upstream=f"{SOURCE}/distributed/utils.py",
+    when=[OWN_DISTRIBUTED_BACKEND],
+    releases={"transformers": ">=5.19"},
 )
 def tensor_parallel_backend(distributed: Any, backend: Backend, patch: Patcher) -> None:
-    absent_before("transformers", "5.19")
-    if backend.distributed_backend is None or backend.device_type in distributed.DISTRIBUTED_BACKEND_MAP:
-        raise NotNeeded("transformers knows the device's backend, or there is none")
+    if backend.device_type in distributed.DISTRIBUTED_BACKEND_MAP:
+        raise NotNeeded("transformers knows this device's backend")
     patch.set_item(distributed.DISTRIBUTED_BACKEND_MAP, backend.device_type, backend.distributed_backend)
 
 
@@ -88,14 +85,11 @@ def tensor_parallel_backend(distributed: Any, backend: Backend, patch: Patcher) 
     "device-map-rank",
     "transformers.integrations.accelerate",
     symptom="With the bare device name as device_map, every process loads onto card 0.",
-    devices="MLU",
-    versions="transformers 5",
-    upstream=f"{_SOURCE}/integrations/accelerate.py",
+    upstream=f"{SOURCE}/integrations/accelerate.py",
+    when=[OWN_DISTRIBUTED_BACKEND],
+    releases={"transformers": ">=5"},
 )
 def device_map_rank(integration: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.distributed_backend is None or backend.poses_as_cuda:
-        raise NotNeeded("the device serves one process, or gets its rank as CUDA does")
-    absent_before("transformers", "5")
 
     @patch.around(integration, "check_and_set_device_map")
     def with_rank(original: Original, device_map: Any) -> Any:
@@ -108,13 +102,10 @@ def device_map_rank(integration: Any, backend: Backend, patch: Patcher) -> None:
     "idle-cards-notice",
     "transformers.trainer",
     symptom="One process trains on one card of several, where CUDA would use them all, and does not say so.",
-    devices="MLU",
-    versions="all",
-    upstream=f"{_SOURCE}/training_args.py",
+    upstream=f"{SOURCE}/training_args.py",
+    when=[OWN_DISTRIBUTED_BACKEND],
 )
 def idle_cards_notice(trainer: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.poses_as_cuda or backend.distributed_backend is None:
-        raise NotNeeded("Trainer uses every card, or no launcher could")
 
     @patch.around(trainer.Trainer, "train")
     def train(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:

@@ -6,6 +6,7 @@ import copy
 from typing import TYPE_CHECKING, Any
 
 from ...patching import Original, Patcher, fix
+from .._conditions import REFUSES_FLOAT64
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -27,14 +28,11 @@ _MOVERS = {
     *_MOVERS,
     "accelerate.utils.operations",
     symptom="A batch that holds float64, as SAM's processor returns, cannot be moved to the device.",
-    devices="MPS",
-    versions="all",
     upstream="https://github.com/huggingface/transformers/issues/28334",
+    when=[REFUSES_FLOAT64],
 )
 def float64_inputs(module: Any, backend: Backend, patch: Patcher) -> None:
-    from .._narrowing import narrowed, retire_unless_refused, when_refused
-
-    retire_unless_refused(backend)
+    from ...ops.narrowing import narrowed, when_refused
 
     def move_batch(original: Original, batch: Any, *arguments: Any, **options: Any) -> Any:
         trial = copy.copy(batch)  # so that a move which fails again loses no digits

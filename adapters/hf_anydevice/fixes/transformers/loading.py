@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, absent_before, fix, mended_for
+from ...patching import Condition, Original, Patcher, fix
+from .._conditions import NOT_CUDA, NUMBERED_CARDS
+from . import SOURCE
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
-_SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers"
 # What the warm-up leaves free on a CUDA card.
 _WARM_UP_RESERVE = 1.2 * 2**30
 
@@ -18,13 +19,11 @@ _WARM_UP_RESERVE = 1.2 * 2**30
     "allocator-warm-up",
     "transformers.modeling_utils",
     symptom="A model that fits fails to load: the warm-up asks for one huge block, or for a negative size.",
-    devices="ROCm, MLU, plug-ins; MPS before transformers 5.11",
-    versions="transformers 4.50 and later; 5.2 and later for ROCm",
-    upstream=f"{_SOURCE}/modeling_utils.py",
+    upstream=f"{SOURCE}/modeling_utils.py",
+    releases={"transformers": ">=4.50"},
+    releases_on={"mps": {"transformers": "<5.11"}, "rocm": {"transformers": ">=5.2"}},
 )
 def allocator_warm_up(modeling: Any, backend: Backend, patch: Patcher) -> None:
-    absent_before("transformers", "5.2" if backend.poses_as_cuda else "4.50")
-    mended_for(backend, "transformers", mps="5.11")
 
     def is_safe(place: Any) -> bool:
         if not backend.owns(place):
@@ -44,16 +43,11 @@ def allocator_warm_up(modeling: Any, backend: Backend, patch: Patcher) -> None:
     "device-map-cached-memory",
     "transformers.integrations.accelerate",
     symptom='device_map="auto" counts cached memory as taken, so a second model is offloaded needlessly.',
-    devices="MLU",
-    versions="transformers 5.4 and later",
-    upstream=f"{_SOURCE}/integrations/accelerate.py",
+    upstream=f"{SOURCE}/integrations/accelerate.py",
+    when=[NOT_CUDA, NUMBERED_CARDS],
+    releases={"transformers": ">=5.4"},
 )
 def device_map_cached_memory(integration: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.shares_host_memory or backend.poses_as_cuda:
-        raise NotNeeded("transformers counts this device's cache, or it has no figure of its own")
-    absent_before("transformers", "5.4")
-    if not backend.is_known_upstream:
-        raise NotNeeded("plugin-device-map counts this device's cache")
 
     @patch.around(integration, "get_max_memory")
     def with_cache(original: Original, max_memory: Any = None) -> Any:
@@ -69,14 +63,15 @@ def device_map_cached_memory(integration: Any, backend: Backend, patch: Patcher)
     "threaded-loading",
     "transformers.core_model_loading",
     symptom="Loading with a change of dtype can crash Python, as several threads copy to the device at once.",
-    devices="MPS",
-    versions="transformers 5",
     upstream="https://github.com/huggingface/transformers/issues/48029",
+    when=[
+        Condition(
+            lambda backend: not backend.copies_safely_from_threads, "several threads may copy to this device"
+        )
+    ],
+    releases={"transformers": ">=5"},
 )
 def threaded_loading(loading: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.copies_safely_from_threads:
-        raise NotNeeded("several threads may copy to this device")
-    absent_before("transformers", "5")
 
     @patch.around(loading, "spawn_materialize")
     def spawn(

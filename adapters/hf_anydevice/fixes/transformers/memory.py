@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, absent_before, calling_frame, fix, is_older, mended_for
+from ...patching import (
+    Condition,
+    NotNeeded,
+    Original,
+    Patcher,
+    calling_frame,
+    fix,
+    is_older,
+)
+from .._conditions import ABSENT_FROM_OLD_LISTS, NOT_CUDA
+from . import SOURCE
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
-_SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers"
 # A cache within this share of the device's memory is worth more full than empty.
 _CACHE_SHARE = 0.25
 
@@ -18,12 +27,10 @@ _CACHE_SHARE = 0.25
     "trainer-memory-metrics",
     "transformers.trainer_utils",
     symptom="With skip_memory_metrics=False, log_metrics raises TypeError, or the device is left out.",
-    devices="MPS, plug-ins",
-    versions="all",
-    upstream=f"{_SOURCE}/trainer_utils.py",
+    upstream=f"{SOURCE}/trainer_utils.py",
+    when=[ABSENT_FROM_OLD_LISTS],
 )
 def trainer_memory_metrics(trainer_utils: Any, backend: Backend, patch: Patcher) -> None:
-    mended_for(backend, "transformers", rocm="4.46", mlu="4.46")
     if not backend.is_known_upstream and not hasattr(backend.module, "memory_allocated"):
         raise NotNeeded("this device has no memory figures")
     tracker_class = trainer_utils.TrainerMemoryTracker
@@ -74,15 +81,12 @@ def trainer_memory_metrics(trainer_utils: Any, backend: Backend, patch: Patcher)
     "evaluation-cache",
     "transformers.trainer",
     symptom="eval_accumulation_steps and batch_eval_metrics never empty the device's cache, however large.",
-    devices="MPS, MLU, plug-ins",
-    versions="all",
-    upstream=f"{_SOURCE}/trainer.py",
+    upstream=f"{SOURCE}/trainer.py",
+    when=[NOT_CUDA],
 )
 def evaluation_cache(trainer: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
-    if backend.poses_as_cuda:
-        raise NotNeeded("Trainer empties this device's cache")
     if not hasattr(backend.module, "empty_cache"):
         raise NotNeeded("this device has no cache to empty")
 
@@ -103,13 +107,14 @@ def evaluation_cache(trainer: Any, backend: Backend, patch: Patcher) -> None:
     "pinned-memory",
     "transformers.training_args",
     symptom="Every data loader warns, or raises, about pinned memory.",
-    devices="MPS, plug-ins",
-    versions="all",
-    upstream=f"{_SOURCE}/training_args.py",
+    upstream=f"{SOURCE}/training_args.py",
+    when=[
+        Condition(
+            lambda backend: not (backend.is_known_upstream and backend.pins_memory), "this device pins memory"
+        )
+    ],
 )
 def pinned_memory(training_args: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.is_known_upstream and backend.pins_memory:
-        raise NotNeeded("this device pins memory")
 
     @patch.around(training_args.TrainingArguments, "__post_init__")
     def post_init(original: Original, self: Any) -> None:
@@ -123,15 +128,14 @@ def pinned_memory(training_args: Any, backend: Backend, patch: Patcher) -> None:
     "transformers.generation.continuous_batching.utils",
     "transformers.generation.continuous_batching.requests",
     symptom="Continuous batching sizes its cache from the host's memory, from mixed-up figures, or raises.",
-    devices="MLU, plug-ins; MPS before transformers 5.11",
-    versions="transformers 4.57 and later",
-    upstream=f"{_SOURCE}/generation/continuous_batching/utils.py",
+    upstream=f"{SOURCE}/generation/continuous_batching/utils.py",
+    when=[NOT_CUDA],
+    releases={"transformers": ">=4.57"},
+    releases_on={"mps": {"transformers": "<5.11"}},
 )
 def continuous_batching_memory(module: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
-    absent_before("transformers", "4.57")
-    mended_for(backend, "transformers", rocm="4.57", mps="5.11")
     if module.__name__.endswith("requests") != is_older("transformers", "5.21"):
         raise NotNeeded("this release asks in another module")
     if not backend.is_known_upstream and not hasattr(backend.module, "mem_get_info"):

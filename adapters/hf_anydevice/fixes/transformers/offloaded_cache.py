@@ -6,7 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix, is_older
+from ...patching import Original, Patcher, fix, is_older
+from .._conditions import NOT_CUDA
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -16,13 +17,10 @@ if TYPE_CHECKING:
     "offloaded-cache",
     "transformers.cache_utils",
     symptom="Generating with the offloaded cache raises.",
-    devices="MPS, MLU, plug-ins",
-    versions="all",
     upstream="https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/cache_utils.py",
+    when=[NOT_CUDA],
 )
 def offloaded_cache(cache_utils: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.poses_as_cuda:
-        raise NotNeeded("CUDA's streams are this device's")
     if is_older("transformers", "4.56"):
         _mend_cache_of_lists(cache_utils, backend, patch)
     else:

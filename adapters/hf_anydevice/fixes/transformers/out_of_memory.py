@@ -23,8 +23,6 @@ _ENTRIES = {
     "out-of-memory-note",
     *_ENTRIES,
     symptom="An out-of-memory error does not say what holds the memory, or what to change.",
-    devices="all",
-    versions="all",
     upstream="https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/trainer.py",
 )
 def out_of_memory_note(module: Any, backend: Backend, patch: Patcher) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Original, Patcher, fix
-from .._plugins import DEVICES, imported_plugin
+from .._conditions import PLUGIN, imported_plugin
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -20,9 +20,8 @@ _SOURCE = "https://github.com/huggingface/transformers/blob/main/src/transformer
     "plugin-trainer-device",
     "transformers.training_args",
     symptom="TrainingArguments answers with the CPU while Accelerator uses the device.",
-    devices=DEVICES,
-    versions="all",
     upstream=f"{_SOURCE}/training_args.py",
+    when=[PLUGIN],
 )
 def follow_accelerate(training_args: Any, backend: Backend, patch: Patcher) -> None:
     plugin = imported_plugin()
@@ -42,9 +41,8 @@ def follow_accelerate(training_args: Any, backend: Backend, patch: Patcher) -> N
     "plugin-pipeline-device",
     "transformers.pipelines.base",
     symptom="A pipeline runs on the CPU, or sends its inputs there while the model is on the device.",
-    devices=DEVICES,
-    versions="all",
     upstream=f"{_SOURCE}/pipelines/base.py",
+    when=[PLUGIN],
 )
 def place_pipelines(pipelines: Any, backend: Backend, patch: Patcher) -> None:
     import torch
@@ -72,9 +70,8 @@ def place_pipelines(pipelines: Any, backend: Backend, patch: Patcher) -> None:
     "plugin-listed-device",
     "transformers.utils",
     symptom="get_available_devices() leaves the device out.",
-    devices=DEVICES,
-    versions="all",
     upstream=f"{_SOURCE}/utils/__init__.py",
+    when=[PLUGIN],
 )
 def list_the_plugin(utils: Any, backend: Backend, patch: Patcher) -> None:
     plugin = imported_plugin()
@@ -88,9 +85,8 @@ def list_the_plugin(utils: Any, backend: Backend, patch: Patcher) -> None:
     "plugin-default-optimizer",
     "transformers.training_args",
     symptom="The default optimizer needs a fused kernel, so each step raises or crosses to the CPU.",
-    devices="OpenCL and other plug-ins without a fused AdamW",
-    versions="transformers with adamw_torch_fused as its default (4.57, 5)",
     upstream=f"{_SOURCE}/training_args.py",
+    when=[PLUGIN],
 )
 def unfuse_the_optimizer(training_args: Any, backend: Backend, patch: Patcher) -> None:
     plugin = imported_plugin()

@@ -6,28 +6,24 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
-from ...patching import NotNeeded, Original, Patcher, fix, is_older, mended_for
+from ...patching import NotNeeded, Original, Patcher, fix, is_older
+from .._conditions import HAS_AUTOCAST, LACKS_FLOAT64, NOT_CUDA
+from . import SOURCE
 
 if TYPE_CHECKING:
     from ...backends import Backend
-
-_SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers"
 
 
 @fix(
     "trainer-bf16",
     "transformers.utils.import_utils",
     symptom="bf16=True is refused, or scripts that ask are told that the device has no bf16.",
-    devices="MPS, MLU, plug-ins",
-    versions="transformers before 4.56 for MPS and 5.4 for MLU; all for plug-ins",
-    upstream=f"{_SOURCE}/utils/import_utils.py",
+    upstream=f"{SOURCE}/utils/import_utils.py",
+    when=[NOT_CUDA, HAS_AUTOCAST],
+    releases_on={"mps": {"transformers": "<4.56"}, "mlu": {"transformers": "<5.4"}},
 )
 def trainer_bf16(import_utils: Any, backend: Backend, patch: Patcher) -> None:
     import torch
-
-    if not backend.has_autocast:
-        raise NotNeeded("the device has no autocast, as transformers says")
-    mended_for(backend, "transformers", rocm="4.46", mps="4.56", mlu="5.4")
 
     @patch.around(import_utils, "is_torch_bf16_gpu_available")
     def has_bf16(original: Original) -> bool:
@@ -38,9 +34,7 @@ def trainer_bf16(import_utils: Any, backend: Backend, patch: Patcher) -> None:
     "trainer-tf32",
     "transformers.training_args",
     symptom="tf32=True is refused, and tf32=False switches nothing off.",
-    devices="MPS, ROCm, MLU, plug-ins",
-    versions="all",
-    upstream=f"{_SOURCE}/training_args.py",
+    upstream=f"{SOURCE}/training_args.py",
 )
 def trainer_tf32(training_args: Any, backend: Backend, patch: Patcher) -> None:
     @patch.around(training_args.TrainingArguments, "__post_init__")
@@ -66,15 +60,12 @@ def trainer_tf32(training_args: Any, backend: Backend, patch: Patcher) -> None:
     "transformers.models.nemotron.modeling_nemotron",
     "transformers.models.esm.modeling_esmfold",
     symptom="Nemotron and ESMFold ask whether CUDA's autocast is on, and so take other dtypes than on CUDA.",
-    devices="MPS, MLU, plug-ins",
-    versions="all",
-    upstream=f"{_SOURCE}/models/nemotron/modeling_nemotron.py",
+    upstream=f"{SOURCE}/models/nemotron/modeling_nemotron.py",
+    when=[NOT_CUDA, HAS_AUTOCAST],
 )
 def autocast_queries(model: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
-    if backend.poses_as_cuda or not backend.has_autocast or torch.__version__ < "2.4":
-        raise NotNeeded("the device has no autocast but CUDA's")
     device_type = backend.device_type
 
     if "nemotron" in model.__name__:
@@ -120,16 +111,14 @@ def _asks_by_device(is_fp16_enabled: Any) -> bool:
     "transformers.dynamic_module_utils",
     "transformers.models.*",
     symptom="A model's float64 steps raise, or are rounded to float32 with one warning at most.",
-    devices="MPS, MLU, plug-ins without float64",
-    versions="all",
-    upstream=f"{_SOURCE}/models/ergo/modeling_ergo.py",
+    upstream=f"{SOURCE}/models/ergo/modeling_ergo.py",
+    when=[LACKS_FLOAT64],
 )
 def float64_on_cpu(module: Any, backend: Backend, patch: Patcher) -> None:
-    from .. import _float64
+    from ...ops import float64
 
-    _float64.retire_unless_lacking(backend)
     if module.__name__ != "transformers.dynamic_module_utils":
-        _float64.guard_steps(module, backend, patch)
+        float64.guard_steps(module, backend, patch)
         return
 
     # Remote code is loaded by file name, past the import hook.
@@ -139,5 +128,5 @@ def float64_on_cpu(module: Any, backend: Backend, patch: Patcher) -> None:
         folder = getattr(found, "__module__", "").rpartition(".")[0]
         for name, remote in list(sys.modules.items()):
             if folder and name.startswith(f"{folder}."):
-                _float64.guard_steps(remote, backend, patch)
+                float64.guard_steps(remote, backend, patch)
         return found

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, fix, mended_for
+from ...patching import Original, Patcher, fix
+from .._conditions import ABSENT_FROM_OLD_LISTS, NUMBERED_CARDS
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -19,12 +20,10 @@ _SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transfor
     "trainer-resume-rng",
     "transformers.trainer",
     symptom="After Trainer resumes, dropout differs from an unbroken run's, with no error.",
-    devices="MPS, plug-ins",
-    versions="all",
     upstream=_SOURCE,
+    when=[ABSENT_FROM_OLD_LISTS],
 )
 def trainer_resume_rng(trainer: Any, backend: Backend, patch: Patcher) -> None:
-    mended_for(backend, "transformers", rocm="4.46", mlu="4.46")
     _keep_generators(trainer, backend, patch, lambda self: backend.owns(self.args.device))
 
 
@@ -32,13 +31,10 @@ def trainer_resume_rng(trainer: Any, backend: Backend, patch: Patcher) -> None:
     "trainer-resume-cards",
     "transformers.trainer",
     symptom="With several cards in one process, a resumed Trainer restores only one card's generator.",
-    devices="ROCm, MLU",
-    versions="all",
     upstream=_SOURCE,
+    when=[NUMBERED_CARDS],
 )
 def trainer_resume_cards(trainer: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.shares_host_memory or not backend.is_known_upstream:
-        raise NotNeeded("there is one card, or trainer-resume-rng saves them all")
 
     def uses_several_cards(self: Any) -> bool:
         if self.args.parallel_mode == trainer.ParallelMode.DISTRIBUTED:

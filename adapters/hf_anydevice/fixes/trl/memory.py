@@ -8,28 +8,29 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
-from ...patching import NotNeeded, Original, Patcher, absent_before, fix
-from ..liger.fixes import stands_in
+from ...patching import Condition, Original, Patcher, fix
+from ..transformers.liger import stands_in
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
 _SOURCE = "https://github.com/huggingface/trl/blob/v1.20.0/trl"
-_OLDEST = "1.20"
 
 
 @fix(
     "activation-offloading",
     "trl.models.activation_offloading",
     symptom="activation_offloading=True raises for want of streams, or copies within one memory.",
-    devices="MPS, plug-ins",
-    versions=f"trl {_OLDEST} and later",
     upstream=f"{_SOURCE}/models/activation_offloading.py",
+    when=[
+        Condition(
+            lambda backend: backend.shares_host_memory or not backend.is_known_upstream,
+            "this device has streams, and memory of its own",
+        )
+    ],
+    releases={"trl": ">=1.20"},
 )
 def activation_offloading(offloading: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.is_known_upstream and not backend.shares_host_memory:
-        raise NotNeeded("this device has streams, and memory of its own")
-    absent_before("trl", _OLDEST)
 
     @patch.around(offloading.OffloadActivations, "__init__")
     def build(original: Original, self: Any, **options: Any) -> None:
@@ -51,15 +52,13 @@ def activation_offloading(offloading: Any, backend: Backend, patch: Patcher) -> 
     "liger-loss-tiles",
     "trl.trainer.utils",
     symptom="With use_liger_kernel=True and no Triton, each tile of trl's loss takes gigabytes.",
-    devices="all, where Liger or Triton is missing",
-    versions=f"trl {_OLDEST} and later",
     upstream=f"{_SOURCE}/kernels/chunked_logprob.py",
+    releases={"trl": ">=1.20"},
 )
 def liger_loss_tiles(utils: Any, backend: Backend, patch: Patcher) -> None:
-    absent_before("trl", _OLDEST)
     from transformers import Trainer
 
-    from ..liger._chunks import rows_at_a_time
+    from ...memory.loss.chunks import rows_at_a_time
 
     tokens = sys.modules["trl.kernels.chunked_logprob"].TOKEN_CHUNK_SIZE
 

@@ -1,0 +1,87 @@
+"""Which kernel serves a call of sdpa or eager attention, and the places where such a call comes in."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..._layers import is_watched
+from ..._modes import runs_eagerly
+from ...patching import Original
+from . import kernels, reasons, room
+from .call import Call, read_layer, read_sdpa
+from .masks import DescribedMask, as_tensor
+
+
+def choose(call: Call, stock: Original) -> Callable[[Call], Tensor] | None:
+    """For torch's attention. None leaves the call to `stock`."""
+    device, mask = call.query.device, call.attn_mask
+    is_real = runs_eagerly()
+    is_packed = isinstance(mask, DescribedMask) and mask.pattern.lengths is not None
+    may_overflow = reasons.get("sdpa-memory") == device.type
+    if is_real and (is_packed or (may_overflow and room.sdpa_overflows(call))) and call.suits_own_kernels():
+        return kernels.fastest if is_packed else kernels.tiled
+    if reasons.get("sdpa-forward-kernel") == device.type:
+        if call.dropout_p > 0 and not call.needs_grad():
+            return kernels.math
+        if is_real and call.is_causal and mask is None and kernels.sees_later_keys(stock, call):
+            return kernels.math
+        if is_real and mask is not None and kernels.gives_nan_for_hidden_rows(stock, call):
+            return functools.partial(kernels.with_hidden_rows_opened, stock)
+    return None
+
+
+def sdpa(stock: Original, *arguments: Any, **options: Any) -> Any:
+    """Around `torch.nn.functional.scaled_dot_product_attention`."""
+    call = read_sdpa(arguments, options)
+    if call is not None and (kernel := choose(call, stock)):
+        return kernel(call)
+    return stock(*map(as_tensor, arguments), **{name: as_tensor(value) for name, value in options.items()})
+
+
+def anydevice(
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    """In transformers' attention interface, under our name."""
+    call = read_layer(layer, query, key, value, attention_mask, **options)
+    has_head_mask = options.get("head_mask") is not None
+    if not (has_head_mask or options.get("position_bias") is not None or _is_learned(attention_mask)):
+        return kernels.own(call), None
+    if call.softcap or call.sinks is not None or has_head_mask:
+        raise ValueError(
+            f"{type(layer).__name__} has a head mask, or a learned bias beside a softcap or sinks, "
+            'which the tiled kernel does not take. Load the model with attn_implementation="eager".'
+        )
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
+
+
+def capped_sdpa(stock: Original, layer: Any, query: Tensor, *rest: Any, **options: Any) -> Any:
+    """Around transformers' sdpa, which would drop a softcap."""
+    is_ours = options.get("softcap") and reasons.get("sdpa-softcap") == query.device.type
+    return (anydevice if is_ours else stock)(layer, query, *rest, **options)
+
+
+def eager(stock: Original, layer: Any, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
+    """Around a model's eager attention. Ours has no weights to give to whoever waits for them."""
+    may_overflow = reasons.get("eager-attention-memory") == query.device.type and runs_eagerly()
+    if may_overflow and room.eager_overflows(query, key, options) and not _wants_weights(layer, options):
+        value, mask, *more = rest
+        given = options | dict(zip(list(inspect.signature(stock).parameters)[5:], more, strict=False))
+        if not _is_learned(mask):  # eager attention hides only what the mask hides
+            call = read_layer(layer, query, key, value, mask, **given | {"is_causal": False})
+            return kernels.own(call, only_tiled=True), None
+    return stock(layer, query, key, *rest, **options)
+
+
+def _is_learned(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.requires_grad
+
+
+def _wants_weights(layer: Any, options: dict[str, Any]) -> bool:
+    return options.get("output_attentions") or layer.config.output_attentions or is_watched(layer)

@@ -1,0 +1,1 @@
+"""Runs code that was written for NVIDIA on this machine's device."""

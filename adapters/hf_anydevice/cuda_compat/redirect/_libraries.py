@@ -1,0 +1,66 @@
+"""Arguments that a library reads by itself, where it would act on "cuda" before any tensor moves."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from ...patching import Patcher
+from ._nvidia_only import refuse_cuda_sources
+
+if TYPE_CHECKING:
+    from ._devices import Devices
+
+_Adapter = Callable[[ModuleType, "Devices", Patcher], None]
+_PARAMETERS = ("device", "device_map", "execution_device", "main_device", "torch_device")
+
+
+def _translating(*paths: str) -> _Adapter:
+    def adapt(module: ModuleType, devices: Devices, patch: Patcher) -> None:
+        from ._devices import rewrite_arguments
+
+        for path in paths:
+            holder, _, name = path.rpartition(".")
+            owner = getattr(module, holder) if holder else module
+            rewrite_arguments(patch, owner, name, **dict.fromkeys(_PARAMETERS, devices.like))
+
+    return adapt
+
+
+def _adapt_compiler(module: ModuleType, devices: Devices, patch: Patcher) -> None:
+    """torch.compile must take each wrapper for the operator that it stands for, and never trace it."""
+    from ._tensors import factories
+
+    skip_code = importlib.import_module("torch._dynamo.eval_frame").skip_code
+    tensor = importlib.import_module("torch").Tensor
+    for owner, name in (*factories(), (tensor, "to"), (tensor, "cuda"), (tensor, "type")):
+        wrapper = getattr(owner, name)
+        skip_code(wrapper.__code__)
+        if owner is not tensor:
+            module.allow_in_graph(wrapper)
+    # The tensors that it traces with have a `cuda` of their own.
+    patch.set(
+        importlib.import_module("torch._subclasses.functional_tensor").FunctionalTensor, "cuda", tensor.cuda
+    )
+
+
+ADAPTERS: dict[str, _Adapter] = {
+    "accelerate.big_modeling": _translating(
+        "cpu_offload",
+        "cpu_offload_with_hook",
+        "disk_offload",
+        "dispatch_model",
+        "load_checkpoint_and_dispatch",
+    ),
+    "accelerate.utils.modeling": _translating("load_checkpoint_in_model", "set_module_tensor_to_device"),
+    "peft.peft_model": _translating("PeftModel.from_pretrained", "PeftModel.load_adapter"),
+    "safetensors.torch": _translating("load_file"),
+    "torch._dynamo": _adapt_compiler,
+    "torch.utils.cpp_extension": lambda module, devices, patch: refuse_cuda_sources(
+        module, devices.type, patch
+    ),
+    "transformers.modeling_utils": _translating("PreTrainedModel.from_pretrained"),
+    "transformers.pipelines.base": _translating("Pipeline.__init__"),
+}

@@ -1,0 +1,174 @@
+"""Making and moving tensors. These wrappers are on the hot path, so each is flat and written out."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from sys import _getframe
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.jit._builtins import _find_builtin, _get_builtin_table
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
+from torch.utils import _device as default_device
+
+from ...patching import Original, Patcher
+from ._callers import called_by_script, verdicts
+from ._devices import Devices, accepting_cuda, rewrite_arguments
+
+# Whatever takes `device=`, beside the constructors that torch lists itself.
+_MORE_FACTORIES = (
+    *("empty_like", "full_like", "ones_like", "rand_like", "randint_like", "randn_like", "zeros_like"),
+    *("from_file", "normal"),
+)
+_NEW_METHODS = ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
+_NOTHING: Any = object()
+
+
+def install(devices: Devices, patch: Patcher) -> None:
+    for owner, name in factories():
+        replace(owner, name, _factory(getattr(owner, name), devices), patch)
+    _redirect_moves(devices, patch)
+    _answer_is_cuda(devices, patch)
+    patch.set(torch, "Generator", accepting_cuda(torch.Generator, devices))
+    rewrite_arguments(patch, default_device.DeviceContext, "__init__", device=devices.like)
+    if not devices.backend.pins_memory:
+        _do_without_pinning(patch)
+    if not devices.have_streams:
+        replace(Tensor, "record_stream", lambda self, stream: None, patch)
+
+
+def factories() -> list[tuple[Any, str]]:
+    # Asking first also fills that function's cache, which must hold the originals: modes are handed those.
+    listed = {function.__name__.removeprefix("fft_") for function in default_device._device_constructors()}
+    homes = {"fftfreq": torch.fft, "rfftfreq": torch.fft, "nested_tensor": torch.nested}
+    functions = [(homes.get(name, torch), name) for name in (*sorted(listed), *_MORE_FACTORIES)]
+    return [*functions, *((Tensor, name) for name in _NEW_METHODS)]
+
+
+def replace(owner: Any, name: str, wrapper: Callable[..., Any], patch: Patcher) -> None:
+    """Put a bare wrapper in place of one of torch's functions, and in the tables that know it by identity."""
+    stock = getattr(owner, name)
+    functools.update_wrapper(wrapper, stock)
+    wrapper.__module__ = "torch" if owner is Tensor else owner.__name__  # so that it pickles as the original
+    wrapper.__name__ = name
+    wrapper.__qualname__ = f"Tensor.{name}" if owner is Tensor else name
+    if operator := _find_builtin(stock):
+        patch.set_item(_get_builtin_table(), id(wrapper), operator)
+    if stock in (lazy_methods := UninitializedTensorMixin._allowed_methods):
+        patch.set(UninitializedTensorMixin, "_allowed_methods", [*lazy_methods, wrapper])
+    patch.set(owner, name, wrapper)
+
+
+def _factory(stock: Original, devices: Devices) -> Callable[..., Any]:
+    cannot_pin = not devices.backend.pins_memory
+    known = devices.known
+
+    # Naming the common keywords spares a dictionary to fill and to copy.
+    def factory(*arguments: Any, device: Any = None, dtype: Any = _NOTHING, **options: Any) -> Any:
+        if device is None and not options:
+            return stock(*arguments) if dtype is _NOTHING else stock(*arguments, dtype=dtype)
+        try:
+            device = known[device]
+        except KeyError:
+            device = devices[device]
+        if not options:
+            if dtype is _NOTHING:
+                return stock(*arguments, device=device)
+            return stock(*arguments, device=device, dtype=dtype)
+        if dtype is not _NOTHING:
+            options["dtype"] = dtype
+        if device is not None:
+            options["device"] = device
+        if cannot_pin and "pin_memory" in options and options.pop("pin_memory"):
+            return _mark_pinned(stock(*arguments, **options))
+        return stock(*arguments, **options)
+
+    return factory
+
+
+def _redirect_moves(devices: Devices, patch: Patcher) -> None:
+    stock_to: Original = Tensor.to
+    known = devices.known
+    # CUDA keeps the source of a non-blocking copy alive. Where the device does not, the copy must block.
+    must_block = not devices.backend.copies_safely_without_blocking
+
+    def to(
+        self: Tensor, target: Any = _NOTHING, /, *more: Any, dtype: Any = _NOTHING, **options: Any
+    ) -> Tensor:
+        if dtype is not _NOTHING:
+            if target is _NOTHING and not options:
+                return stock_to(self, dtype=dtype)
+            options["dtype"] = dtype
+        if target is _NOTHING:
+            if "device" in options:
+                options["device"] = known.get(options["device"]) or devices[options["device"]]
+            if must_block and "non_blocking" in options:
+                del options["non_blocking"]
+            return stock_to(self, **options)
+        try:
+            target = known[target]
+        except KeyError:
+            target = devices[target]
+        if not (more or options):
+            return stock_to(self, target)
+        if must_block:
+            if "non_blocking" in options:
+                del options["non_blocking"]
+            elif more and (at := int(type(more[0]) is not bool)) < len(more) and more[at] is True:
+                more = (*more[:at], False, *more[at + 1 :])
+        return stock_to(self, target, *more, **options)
+
+    def cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
+        card = "cuda" if device is None else device
+        target = known.get(card) or devices[card]
+        if device is not None and not (type(device) is int or devices.backend.owns(target)):
+            raise RuntimeError(f"Invalid device, must be cuda device, not {device!r}")
+        if non_blocking and not must_block:
+            options["non_blocking"] = True
+        return stock_to(self, target, **options) if options else stock_to(self, target)
+
+    replace(Tensor, "to", to, patch)
+    replace(Tensor, "cuda", cuda, patch)
+
+
+def _answer_is_cuda(devices: Devices, patch: Patcher) -> None:
+    # A plug-in's flag is slow, or means something else: `is_vulkan` is torch's own, older Vulkan.
+    is_built_in = devices.type != torch._C._get_privateuse1_backend_name()
+    flag = sys.intern(f"is_{devices.type}") if is_built_in else None
+    truth = Tensor.is_cuda.__get__  # type: ignore[attr-defined]
+
+    def is_cuda(self: Tensor) -> bool:
+        try:
+            is_script = verdicts[_getframe(1).f_globals["__name__"]]
+        except KeyError:
+            is_script = called_by_script()
+        if not is_script:
+            return truth(self)
+        return getattr(self, flag) if flag else not (self.is_cpu or self.is_meta)
+
+    patch.set(Tensor, "is_cuda", property(is_cuda))
+
+
+def _do_without_pinning(patch: Patcher) -> None:
+    """A device that shares the host's memory has nothing to pin. Scripts still check that they pinned."""
+
+    def is_pinned(self: Tensor, device: Any = None) -> bool:
+        return self.layout == torch.strided and hasattr(self.untyped_storage(), "_counts_as_pinned")
+
+    def pin_memory(self: Tensor, device: Any = None) -> Tensor:
+        if not self.is_cpu or self.layout != torch.strided:
+            raise RuntimeError(f"cannot pin '{self.type()}' only dense CPU tensors can be pinned")
+        return self if is_pinned(self) else _mark_pinned(self.clone())
+
+    replace(Tensor, "is_pinned", is_pinned, patch)
+    replace(Tensor, "pin_memory", pin_memory, patch)
+    rewrite_arguments(patch, torch.utils.data.DataLoader, "__init__", pin_memory=lambda wanted: False)
+
+
+def _mark_pinned(tensor: Tensor) -> Tensor:
+    if tensor.layout == torch.strided:
+        tensor.untyped_storage()._counts_as_pinned = True  # type: ignore[attr-defined]
+    return tensor

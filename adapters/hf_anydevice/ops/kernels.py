@@ -1,0 +1,43 @@
+"""Registering kernels so that they can be taken back."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ..patching import Patcher
+
+
+def kernel_library(torch: Any, patch: Patcher, namespace: str = "aten") -> Any:
+    library = torch.library.Library(namespace, "IMPL")
+    patch.on_undo(library._destroy)
+    return library
+
+
+def override(library: Any, operator: Any, kernel: Any, key: str, **options: Any) -> None:
+    """Lays a kernel over whichever is there, which is back once the library is gone."""
+    import torch
+
+    # torch refuses a second kernel from Python. Its switch for that is missing on older releases.
+    torch.library._impls.discard(f"{operator.name().replace('::', '/')}/{key}")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is being overridden
+        library.impl(operator, kernel, key, **options)
+
+
+def stock_kernel(operator: Any, key: str) -> Callable[..., Any] | None:
+    """The kernel that is there now, to call after it is overridden. It takes the dispatch keys first.
+
+    An older torch cannot hand one out. There only an operator that is made of its `out=` form has one.
+    """
+    import torch
+
+    from .schemas import has_kernel
+
+    if hasattr(torch.library, "get_kernel"):
+        return torch.library.get_kernel(operator, key).call_boxed
+    if not has_kernel(operator, by_out_form := "CompositeExplicitAutogradNonFunctional"):
+        return None
+    formula = getattr(torch._C.DispatchKey, by_out_form)
+    return lambda _, *arguments, **options: operator._op_dk(formula, *arguments, **options)
