@@ -131,11 +131,14 @@ def test_qlora_trains_resumes_and_merges(
         return model
 
     model, expected = tuned(device, "whole"), tuned(_CPU, "cpu")
+    # This merge comes first. On a CPU with AVX512-BF16, bitsandbytes rearranges 4-bit weights in the first
+    # forward pass without gradients, and a later merge misreads them.
+    expected_merged = copy.deepcopy(expected).merge_and_unload()
     _assert_near(_logits(model), _logits(expected), 0.1)
     _assert_near(_logits(tuned(device, "resumed", tmp_path / "whole/checkpoint-2")), _logits(model), 1e-3)
     merged = model.merge_and_unload()
     assert merged.device == device
-    _assert_near(_logits(merged), _logits(expected.merge_and_unload()), 0.15)
+    _assert_near(_logits(merged), _logits(expected_merged), 0.15)
 
 
 @pytest.mark.fix("bitsandbytes-kernels", "bitsandbytes-without-binary")
