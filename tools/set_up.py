@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TORCH = "2.13.0"
 TORCH_FOR_MACOS_13 = "2.8.0"
 CPU_WHEELS = "https://download.pytorch.org/whl/cpu"
-REQUIREMENTS = {"demo": ["line-n.txt"], "test": ["line-n.txt", "test.txt", "lint.txt"]}
+REQUIREMENTS = {"demo": ["line-n.txt"], "test": ["line-n.txt", "neighbours.txt", "test.txt", "lint.txt"]}
 # The tests want the pinned torch, for mypy. The demo takes any that has a device or can simulate one.
 DESCRIBE_TORCH = f"""
 import importlib.util, pathlib, torch

@@ -10,7 +10,11 @@ import torch
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "fix(name): the fix that makes this check pass")
+    config.addinivalue_line(
+        "markers",
+        "fix(name, fails_with=None, tox=None): the fix that this check is about, a regular expression for "
+        "the failure without it, and the tox environment that shows the failure if `make test` cannot",
+    )
     config.addinivalue_line("markers", "feature(name): the dashboard's row, in place of the file's name")
 
 
