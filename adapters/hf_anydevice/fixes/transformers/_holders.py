@@ -1,39 +1,35 @@
-"""What held the device's memory when a run failed, read from the frames of its traceback."""
+"""What holds the device's memory when a call fails, and which switches would save the most."""
 
 from __future__ import annotations
 
-import dataclasses
-import sys
-import traceback
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
-from transformers import PreTrainedModel
-from transformers.cache_utils import Cache
 
 from ...backends import Backend
+from ...ops.schemas import tensors_in
 
 _BYTES_PER_4BIT_WEIGHT = 0.52
 # The loss holds float32 logits, their log-softmax and a gradient.
 _LOSS_BYTES_PER_LOGIT = 12
+# The switch's name today, and in older releases.
+_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
+_REST = "activations and the rest"
 
 
-@dataclasses.dataclass
-class _Run:
+class _Run(NamedTuple):
     model: Any
-    optimizers: list[Any]
-    caches: list[Any]
-    tensors: list[Tensor]
+    # None outside Trainer.
+    settings: Any
+    optimizer: Any
     tokens: int
-    trainer: Any
 
 
-def account(error: BaseException, backend: Backend) -> str | None:
-    if (run := _find(error)) is None:
-        return None
+def account(arguments: Sequence[Any], backend: Backend) -> str:
+    """`arguments` are those of the call that failed. They hold a trainer or a model, and perhaps a batch."""
+    run = _read(arguments)
 
     def size(tensors: Iterable[Any]) -> int:
         """Views count once. A packed weight would expand if asked for its storage."""
@@ -44,16 +40,14 @@ def account(error: BaseException, backend: Backend) -> str | None:
             sizes[key] = max(sizes.get(key, 0), getattr(one, "held_bytes", one.nbytes))
         return sum(sizes.values())
 
-    weights, width = list(run.model.parameters()), _setting(run.model, "vocab_size")
+    weights = list(run.model.parameters())
     held = {
         "weights": size([*weights, *run.model.buffers()]),
         "gradients": size(weight.grad for weight in weights),
-        "optimizer": size(tree_leaves([list(optimizer.state.values()) for optimizer in run.optimizers])),
-        "logits": size(one for one in run.tensors if one.ndim > 1 and one.shape[-1] == width),
-        "cache": size(_cached(run.caches)),
+        "optimizer": size(tensors_in(list(getattr(run.optimizer, "state", {}).values()))),
     }
     if (allocated := backend.allocated_memory()) is not None:
-        held["activations and the rest"] = max(0, allocated - sum(held.values()))
+        held[_REST] = max(0, allocated - sum(held.values()))
     holders = (
         ", ".join(f"{name} {_text(count)}" for name, count in _largest_first(held))
         or "nothing of the model's"
@@ -65,42 +59,20 @@ def account(error: BaseException, backend: Backend) -> str | None:
     return f"on {backend.name} now: {holders}.\n{advice}A smaller batch or shorter texts also need less."
 
 
-def _find(error: BaseException) -> _Run | None:
-    frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
-    values = list({id(value): value for names in frames for value in names.values()}.values())
-
-    def of_type(kind: Any) -> list[Any]:
-        return [value for value in values if issubclass(type(value), kind)]
-
-    trainer = next(iter(of_type(getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))), None)
-    running = [names["self"] for names in frames if isinstance(names.get("self"), PreTrainedModel)]
-    models = [*([trainer.model] if trainer else []), *running, *of_type(PreTrainedModel)]
-    if not models:
-        return None
-    optimizers = [getattr(trainer, "optimizer", None), *of_type(torch.optim.Optimizer)]
-    batches = [names.get("input_ids") for names in frames] + [one.get("input_ids") for one in of_type(dict)]
-    return _Run(
-        models[0],
-        [getattr(one, "optimizer", one) for one in optimizers if one is not None],
-        of_type(Cache),
-        [one for one in values if type(one) is Tensor],
-        max((one.numel() for one in batches if isinstance(one, Tensor)), default=0),
-        trainer,
-    )
-
-
-def _cached(caches: list[Any]) -> list[Any]:
-    parts = [part for cache in caches for part in (cache, *vars(cache).values()) if isinstance(part, Cache)]
-    holders = [holder for part in parts for holder in (part, *getattr(part, "layers", ()))]
-    return tree_leaves([list(vars(holder).values()) for holder in holders])
+def _read(arguments: Sequence[Any]) -> _Run:
+    if not hasattr(trainer := arguments[0], "training_step") or isinstance(trainer, torch.nn.Module):
+        return _Run(next(one for one in arguments if isinstance(one, torch.nn.Module)), None, None, 0)
+    batches = [one["input_ids"] for one in arguments if isinstance(one, Mapping) and "input_ids" in one]
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # accelerate wraps it
+    return _Run(trainer.model, trainer.args, optimizer, sum(batch.numel() for batch in batches))
 
 
 def _savings(run: _Run, held: dict[str, int], backend: Backend) -> dict[str, float]:
     """Of the switches that are off. What a step has yet to allocate counts too."""
     model, savings = run.model, {}
-    is_training = model.training and (run.trainer is not None or bool(run.optimizers))
+    is_training = model.training and run.settings is not None
     trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad) * is_training
-    has_small_state = any(type(one).__module__.startswith("bitsandbytes") for one in run.optimizers)
+    has_small_state = type(run.optimizer).__module__.startswith("bitsandbytes")
     state = held["optimizer"] or (0 if has_small_state else 2 * trained)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     layers = [part for part in model.modules() if type(part) is torch.nn.Linear and part is not head]
@@ -111,17 +83,19 @@ def _savings(run: _Run, held: dict[str, int], backend: Backend) -> dict[str, flo
         if is_training and not hasattr(model, "peft_config"):
             savings[f"{switch}, with LoRA"] = savings.pop(switch) + trained + state
     if not is_training:
-        if not backend.shares_host_memory:
-            savings['cache_implementation="offloaded"'] = held["cache"]
+        if run.settings is None and not model.training and not backend.shares_host_memory:
+            # In generation, the rest is mostly the cache of keys and values.
+            savings['cache_implementation="offloaded"'] = held.get(_REST, 0)
         return savings
     depth = _setting(model, "num_hidden_layers") or 1
     if not has_small_state:
         savings['optim="adamw_8bit"'] = 0.75 * state
-    if head is not None and not getattr(getattr(run.trainer, "args", None), "use_liger_kernel", False):
+    if head is not None and not run.settings.use_liger_kernel:
         savings["use_liger_kernel=True"] = run.tokens * _setting(model, "vocab_size") * _LOSS_BYTES_PER_LOGIT
-    if not getattr(model, "is_gradient_checkpointing", False):
-        savings["gradient_checkpointing=True"] = held.get("activations and the rest", 0) * (1 - 1 / depth)
-    elif getattr(getattr(run.trainer, "args", None), "activation_offloading", None) is False:
+    checkpointing = next(name for name in _CHECKPOINTING if hasattr(run.settings, name))
+    if not getattr(model, f"is_{checkpointing}", False):
+        savings[f"{checkpointing}=True"] = held.get(_REST, 0) * (1 - 1 / depth)
+    elif getattr(run.settings, "activation_offloading", None) is False:
         inputs = run.tokens * _setting(model, "hidden_size") * depth * model.dtype.itemsize
         savings["activation_offloading=True"] = 0 if backend.shares_host_memory else inputs
     return savings

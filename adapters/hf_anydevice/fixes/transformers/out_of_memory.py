@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import add_note
 from ...patching import Original, Patcher, fix
+from . import SOURCE
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
+# Each is handed the trainer or the model. The innermost to fail writes the note, since it also has the batch.
 _ENTRIES = {
-    "transformers.trainer": ("Trainer", "train", "evaluation_loop"),
+    "transformers.trainer": ("Trainer", "train", "training_step", "evaluation_loop"),
     "transformers.generation.utils": ("GenerationMixin", "generate"),
-    "transformers.modeling_utils": ("PreTrainedModel", "from_pretrained"),
+    "transformers.modeling_utils": ("PreTrainedModel", "_load_pretrained_model"),
 }
 
 
@@ -23,34 +24,21 @@ _ENTRIES = {
     "out-of-memory-note",
     *_ENTRIES,
     symptom="An out-of-memory error does not say what holds the memory, or what to change.",
-    upstream="https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/trainer.py",
+    upstream=f"{SOURCE}/trainer.py",
 )
 def out_of_memory_note(module: Any, backend: Backend, patch: Patcher) -> None:
-    def explain(error: BaseException) -> None:
-        with contextlib.suppress(Exception):  # nothing may take the place of the user's error
-            is_explained = any("hf-anydevice" in note for note in getattr(error, "__notes__", ()))
-            if backend.is_out_of_memory(error) and not is_explained:
-                from ._holders import account
-
-                if text := account(error, backend):
-                    add_note(error, text)
-
     def explaining(original: Original, *arguments: Any, **options: Any) -> Any:
         try:
             return original(*arguments, **options)
         except RuntimeError as error:
-            explain(error)
+            is_explained = any("hf-anydevice" in note for note in getattr(error, "__notes__", ()))
+            if backend.is_out_of_memory(error) and not is_explained:
+                with contextlib.suppress(Exception):  # nothing may take the place of the user's error
+                    from ._holders import account
+
+                    add_note(error, account(arguments, backend))
             raise
 
     owner, *methods = _ENTRIES[module.__name__]
     for method in methods:
         patch.around(getattr(module, owner), method)(explaining)
-
-    if owner == "PreTrainedModel":  # for a loop of the user's own
-        report = sys.excepthook
-
-        def explain_and_report(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-            explain(error)
-            report(kind, error, traceback)
-
-        patch.set(sys, "excepthook", explain_and_report)

@@ -50,7 +50,7 @@ def test_training_names_the_best_switch(
     assert note.splitlines()[2].endswith(switch)
 
 
-def test_generation_counts_its_cache(device: torch.device) -> None:
+def test_generation_gets_no_advice_about_training(device: torch.device) -> None:
     model, prompt = _tiny.llama().to(device).eval(), _tiny.tokens(16, 64).to(device)
     note = _note(device, model.lm_head, lambda: model.generate(prompt, min_new_tokens=3, max_new_tokens=3))
-    assert "cache 0.5 MiB" in note and "gradient_checkpointing" not in note
+    assert "weights" in note and "load_in_4bit" in note and "checkpointing" not in note
