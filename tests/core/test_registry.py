@@ -1,5 +1,6 @@
 """Applying, reporting and undoing, on a module made for the purpose."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -12,7 +13,7 @@ import dill
 import pytest
 import torch  # noqa: F401  # the registry asks it about modes, and its import would start the real fixes then
 
-from hf_anydevice.patching import Fix, NotNeeded, Patcher, Registry, State
+from hf_anydevice.patching import Fix, NotNeeded, Patcher, Registry, State, fix
 
 SOURCE = """
 import functools
@@ -238,3 +239,18 @@ def test_undoing_an_entry_keeps_what_someone_else_put_there():
     table["key"] = "theirs"
     patch.undo()
     assert table == {"key": "theirs"}
+
+
+@pytest.mark.parametrize(
+    ("releases", "is_needed"),
+    [(">=2", True), ("<999", True), (">=2, <999", True), (">=999", False), ("<2", False), (">=1,<2", False)],
+)
+def test_the_declared_releases_decide(releases, is_needed):
+    declared = fix("named", "library", symptom="", upstream="", releases={"torch": releases})(print)
+    with contextlib.nullcontext() if is_needed else pytest.raises(NotNeeded, match="torch"):
+        declared.require_gap(types.SimpleNamespace(name="any"))
+
+
+def test_releases_that_cannot_be_read_are_refused():
+    with pytest.raises(ValueError, match="releases of torch"):
+        fix("named", "library", symptom="", upstream="", releases={"torch": "2.4 and later"})

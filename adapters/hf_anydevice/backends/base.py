@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .._releases import is_older
+
 
 class Memory(NamedTuple):
     """Bytes on one card. What torch has cached but does not use counts as free."""
@@ -105,10 +107,11 @@ class Backend:
         """What becomes of float64: a device that rounds it accepts the dtype and computes in float32."""
         return "true"
 
-    def has_sparse_tensors(self) -> bool:
-        """Starts no driver."""
+    def has_sparse_tensors(self, *operators: str) -> bool:
+        """With kernels for these operators: a device may hold them and not compute. Starts no driver."""
         key = "Sparse" + torch._C._dispatch_key_for_device(self.device_type)
-        return "aten::_coalesce" in torch._C._dispatch_get_registrations_for_dispatch_key(key)
+        registered = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+        return all(f"aten::{name}" in registered for name in ("_coalesce", *operators))
 
     def has_tf32(self) -> bool:
         return False
@@ -124,6 +127,10 @@ class Backend:
 
     def total_memory(self, device: torch.device) -> int | None:
         return self.module.get_device_properties(device).total_memory
+
+    def memory_bandwidth(self) -> float:
+        """Bytes a second, as the maker states it, or 0 if that is unknown."""
+        return 0
 
     def allocated_memory(self) -> int | None:
         return self.module.memory_allocated()
@@ -169,7 +176,7 @@ class Backend:
 def torch_fuses_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, causal: bool, gqa: bool
 ) -> bool:
-    if gqa and torch.__version__ < "2.5":
+    if gqa and is_older("torch", "2.5"):
         return False
     choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, causal, **gqa_option(gqa))
     return choice not in (torch._C._SDPBackend.MATH.value, torch._C._SDPBackend.ERROR.value)

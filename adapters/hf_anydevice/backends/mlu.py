@@ -38,6 +38,10 @@ class Mlu(Backend):
     def float64(self) -> Literal["rounded"]:
         return "rounded"
 
+    def memory_bandwidth(self) -> float:
+        """The MLU370 has LPDDR5. The other cards have HBM, and the MLU290's is the slowest of those."""
+        return 307e9 if "370" in self.description() else 1228e9
+
     def has_tf32(self) -> bool:
         return True
 

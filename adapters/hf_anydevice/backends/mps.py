@@ -10,15 +10,18 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from .._releases import has_reached, is_older
 from .base import Backend, Memory
 
 # With it came the answer to `_fused_sdp_choice`. That is no sign, since the CPU's may stand in for it.
 _FUSED_BACKWARD = "aten::_scaled_dot_product_efficient_attention_backward"
 # Of the kernel that torch had before it could be asked which calls it fuses.
-_HAS_INFERENCE_KERNEL = torch.__version__ >= "2.13"
+_HAS_INFERENCE_KERNEL = not is_older("torch", "2.13")
 _FUSED_HEAD_SIZES = (32, 64, 72, 80, 96, 128, 256)
 _BACKWARD_BYTES_A_SCORE = 3 * 4  # the weights and two gradients, in float32
 _FLAT_PRODUCTS = ("mm", "addmm", "linear", "linear_backward")
+# Apple's figures in GB/s, rounded, for the lowest of each kind of chip.
+_BANDWIDTHS = {"Ultra": 800, "Max": 300, "Pro": 150, "M1": 68, "": 100}
 _FIRST_TORCH_WITH = {torch.float16: "2.8", torch.bfloat16: "2.6"}  # float16 waited for its loss scaler
 
 
@@ -43,13 +46,13 @@ class Mps(Backend):
     copies_safely_without_blocking = False  # pytorch/pytorch#189690
     copies_safely_from_threads = False  # huggingface/transformers#48029
     replays_rng_in_checkpoints = False  # pytorch/pytorch#127676
-    has_autocast = torch.__version__ >= "2.5"
+    has_autocast = not is_older("torch", "2.5")
     is_taken_for_cpu_in_autocast = True
     raises_on_missing_operators = True
     compiles_each_shape = True  # pytorch/pytorch#181213
     # Read in each release's binary: to try them would start the driver.
-    pools_to_any_size = torch.__version__ >= "2.16"
-    drops_attention_without_grad = torch.__version__ < "2.5" or torch.__version__ >= "2.16"
+    pools_to_any_size = has_reached("torch", "2.16")
+    drops_attention_without_grad = is_older("torch", "2.5") or has_reached("torch", "2.16")
     # pytorch/pytorch#195163. Trying it would prove nothing: it depends on what the memory held before.
     faulty_sum_length = 32_767 if _may_be_m1_or_m2() else None
     faulty_products = ("bmm", "baddbmm", *(_FLAT_PRODUCTS if torch.__version__ < "2.14" else ()))
@@ -73,7 +76,7 @@ class Mps(Backend):
         torch.mps.set_rng_state(state)
 
     def why_no_autocast(self, dtype: torch.dtype) -> str | None:
-        if torch.__version__ < (release := _FIRST_TORCH_WITH[dtype]):
+        if is_older("torch", release := _FIRST_TORCH_WITH[dtype]):
             return f"it needs torch {release} or later on a Mac, and this is {torch.__version__}"
         if dtype == torch.bfloat16 and not torch.backends.mps.is_macos_or_newer(14, 0):
             return "it needs macOS 14 or later"
@@ -94,6 +97,9 @@ class Mps(Backend):
 
     def total_memory(self, device: torch.device) -> int | None:
         return torch.mps.recommended_max_memory() if hasattr(torch.mps, "recommended_max_memory") else None
+
+    def memory_bandwidth(self) -> float:
+        return next(figure for kind, figure in _BANDWIDTHS.items() if kind in self.description()) * 1e9
 
     def allocated_memory(self) -> int:
         return torch.mps.current_allocated_memory()
@@ -133,4 +139,4 @@ class Mps(Backend):
 
 def _keeps_peak() -> bool:
     # Not probed: on earlier releases the question itself trips an internal assertion.
-    return torch.__version__ >= "2.13"
+    return not is_older("torch", "2.13")

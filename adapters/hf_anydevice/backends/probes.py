@@ -68,6 +68,17 @@ def multiplies(device: torch.device, dtype: torch.dtype) -> bool:
     return bool(_answer(square))
 
 
+@functools.cache
+def compiles(device: torch.device) -> bool:
+    """Whether `torch.compile` can make a kernel for the device."""
+    try:
+        with unobserved():
+            torch.compile(lambda values: values.sin() + 1)(torch.zeros(2, dtype=torch.float32, device=device))
+    except Exception:  # each missing compiler, header or backend fails in its own way
+        return False
+    return True
+
+
 def autocast_dtypes(device: torch.device) -> list[torch.dtype]:
     halves = (torch.float16, torch.bfloat16) if has_autocast() else ()
     return [dtype for dtype in halves if multiplies(device, dtype)]

@@ -58,6 +58,14 @@ REFUSES_FLOAT64 = Condition(
 PLUGIN = Condition(_is_beside_plugin, _NO_PLUGIN)
 
 
+def lacks_sparse(*operators: str) -> Condition:
+    return Condition(
+        lambda backend: not backend.has_sparse_tensors(*operators),
+        "this device computes with sparse tensors",
+        "torch lacks the sparse operators",
+    )
+
+
 def imported_plugin() -> Generic:
     from .. import backends
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -18,6 +19,17 @@ def autocast_is_on(device: torch.device) -> bool:
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     # Even a disabled `torch.autocast` raises on a backend that lists no autocast dtypes.
     return torch.autocast(device.type, enabled=False) if autocast_is_on(device) else nullcontext()
+
+
+@contextmanager
+def switched_on(device_type: str) -> Iterator[None]:
+    """For a probe during an import: unlike `torch.autocast`, this starts no driver."""
+    was_on = torch.is_autocast_enabled(device_type)
+    torch.set_autocast_enabled(device_type, True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device_type, was_on)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:

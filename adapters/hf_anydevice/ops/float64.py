@@ -1,14 +1,9 @@
-"""Keeps a function's float64 tensors on the CPU, and everything else on the device.
-
-Only functions whose code names float64 run under the mode, so no other operator pays for it.
-"""
+"""Computes a function's float64 steps on the CPU, and leaves everything else on the device."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Collection, Iterator
-from types import CodeType, FunctionType, ModuleType
+import re
 from typing import Any
 
 import torch
@@ -18,26 +13,22 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._messages import warn_once
-from .._modes import may_leave_graph
+from .._modes import may_leave_graph, runs_eagerly
 from ..backends import Backend
-from ..patching import Original, Patcher
+from ..patching import Original
+from .schemas import tensors_in
 
-_NAMES = frozenset(("float64", "double", "complex128", "cdouble"))
 NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _WIDENING = ("double", "cdouble")
-_WRITING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
-
-
-def guard_steps(module: ModuleType, backend: Backend, patch: Patcher, unless: Collection[str] = ()) -> None:
-    """Wrap each function of the module that names float64, and none of the names in `unless`."""
-    for owner, name, function in list(functions(module)):
-        if is_step(function, backend) and set(code_of(function).co_names).isdisjoint(unless):
-            patch.around(owner, name)(guard(backend))
+_WRITING = re.compile(r"__setitem__|__i(add|sub|mul|\w*div|pow|mod)__|.*[^_]_")
+# These change how a tensor is seen, and not its values.
+_RESHAPING = ("requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "resize_")
+_VIEWING_ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real", "imag")
 
 
 @functools.cache
 def guard(backend: Backend) -> Original:
-    """Always the same wrapper, so that a step that is guarded again runs in it once."""
+    """A wrapper for such a function. It is always the same one, so that wrapping twice runs it once."""
 
     def run(original: Original, /, *arguments: Any, **options: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -50,110 +41,136 @@ def guard(backend: Backend) -> Original:
     return run
 
 
-def functions(module: ModuleType) -> Iterator[tuple[object, str, FunctionType]]:
-    own = vars(module).get("__name__")
-    classes = [
-        value for value in vars(module).values() if type(value) is not FunctionType and _is_class(value, own)
-    ]
-    for owner in (module, *classes):
-        for name, value in list(vars(owner).items()):
-            function = value.__func__ if type(value) in (staticmethod, classmethod) else value
-            if type(function) is FunctionType and function.__module__ == own:
-                yield owner, name, function
-
-
-def _is_class(value: object, module_name: str | None) -> bool:
-    return issubclass(type(value), type) and value.__module__ == module_name
-
-
-def code_of(function: FunctionType) -> CodeType:
-    return getattr(inspect.unwrap(function), "__code__", function.__code__)
-
-
-def is_step(function: FunctionType, backend: Backend) -> bool:
-    code = code_of(function)
-    uses_torch = "torch" in code.co_names or "double" in code.co_names
-    # A function that names the device has chosen what to do there.
-    if _NAMES.isdisjoint(code.co_names) or not uses_torch or backend.device_type in code.co_consts:
-        return False
-    # Whisper's timestamps: slowing all of decoding for them is worth it only where they would raise.
-    return code.co_name != "generate" or not backend.is_known_upstream
-
-
 def _run(original: Original, arguments: tuple[Any, ...], options: dict[str, Any], backend: Backend) -> Any:
-    is_nested = any(isinstance(mode, _WideOnCpu) for mode in _get_current_function_mode_stack())
-    if is_nested or backend.float64() == "true":
+    support = backend.float64()
+    is_nested = any(isinstance(mode, _OnCpu) for mode in _get_current_function_mode_stack())
+    if is_nested or support == "true" or (support == "rounded" and not runs_eagerly()):
         return original(*arguments, **options)
-    with _WideOnCpu(backend) as mode:
+    with (_Rounded if support == "rounded" else _Refused)(backend) as mode:
         result = original(*arguments, **options)
-    if not mode.has_moved:
-        return result
-    warn_once(f"{original.__qualname__} needs float64, which {backend.name} lacks, so it runs on the CPU.")
-    return (
-        tree_map_only(Tensor, mode.narrowed, result)
-        if any(map(mode.is_away, tree_leaves(result)))
-        else result
-    )
+    if mode.has_computed:
+        warn_once(
+            f"{original.__qualname__} needs float64, which {backend.name} lacks, so it runs on the CPU."
+        )
+    return mode.finish(result)
 
 
-class _WideOnCpu(TorchFunctionMode):
+class _OnCpu(TorchFunctionMode):
+    """Runs each call that involves float64 and the device on the CPU. A subclass places what comes of it."""
+
     def __init__(self, backend: Backend) -> None:
         super().__init__()
         self._backend = backend
-        # For each wide tensor that stands in on the CPU, the device that the code believes it is on.
-        self.homes = WeakIdKeyDictionary()
-        self.has_moved = False
+        self.has_computed = False
+        # For a tensor on the CPU, the device that the code believes it to be on.
+        self._homes = WeakIdKeyDictionary()
+        # For a tensor on the device, its unrounded values on the CPU.
+        self._exact = WeakIdKeyDictionary()
 
-    def is_away(self, value: object) -> bool:
-        return isinstance(value, Tensor) and value in self.homes
+    def finish(self, result: Any) -> Any:
+        return result
 
-    def narrowed(self, tensor: Tensor) -> Tensor:
-        """A result that is still wide is rounded once, at the end, since the device cannot hold it."""
-        return tensor.to(NARROW[tensor.dtype]).to(self.homes[tensor]) if tensor in self.homes else tensor
+    def _place(self, result: Any, home: torch.device, call: functools.partial[Any], copies: Any) -> Any:
+        """`result` is what `call` gave for `copies`, which are its arguments on the CPU."""
+        raise NotImplementedError
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        values = tree_leaves((args, kwargs))
-        name = getattr(func, "__name__", "")
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = functools.partial(func, *args, **kwargs or {})
+        values, name = tree_leaves((args, call.keywords)), getattr(func, "__name__", "")
         is_wide = name in _WIDENING or any(map(_is_wide, values))
         home = next(filter(None, map(self._home, values)), None) if is_wide else None
-        if home is None:
-            return func(*args, **kwargs)
-        if func is Tensor.cpu and self.is_away(args[0]):
-            return args[0].clone()  # now truly a CPU tensor
-        self.has_moved = True
-        cpu_args = tree_map(self._to_cpu, args)
-        result = func(*cpu_args, **tree_map(self._to_cpu, kwargs))
-        writes = name in _WRITING or (name.endswith("_") and not name.endswith("__"))
-        if writes and isinstance(args[0], Tensor) and cpu_args[0] is not args[0]:
-            args[0].copy_(cpu_args[0])
-            return None if result is None else args[0]
-        return tree_map_only(Tensor, lambda tensor: self._place(tensor, home, args), result)
+        if home is None or any(self._is_device_generator(value) for value in values):
+            return call()
+        if name == "__get__" and (attribute := func.__self__.__name__) not in _VIEWING_ATTRIBUTES:
+            return home if attribute == "device" else call()
+        if name == "__set__" or name in _RESHAPING:
+            self._forget(args[0])
+            return call()
+        self.has_computed = True
+        copies, options = tree_map(self._to_cpu, (args, call.keywords))
+        result = func(*copies, **options)
+        if _WRITING.fullmatch(name) and args:
+            return _written_back(args[0], copies[0], result)
+        if options.get("out") is not None:
+            return _written_back(call.keywords["out"], options["out"], result)
+        if name == "cpu" or any(isinstance(one, str | torch.device) and str(one) == "cpu" for one in values):
+            return tree_map_only(Tensor, Tensor.clone, result)  # these are now the CPU's own
+        return self._place(result, home, call, (copies, options))
+
+    def _forget(self, tensor: Tensor) -> None:
+        """With its views, whose values would otherwise miss what is written to it from now on."""
+        for known in list(self._exact) if tensor in self._exact else ():
+            if torch._C._is_alias_of(known, tensor):
+                del self._exact[known]
+
+    def _is_device_generator(self, value: object) -> bool:
+        return isinstance(value, torch.Generator) and self._backend.owns(value.device)
 
     def _home(self, value: object) -> torch.device | None:
         if isinstance(value, Tensor):
-            return value.device if self._backend.owns(value.device) else self.homes.get(value)
-        return (
-            torch.device(value)
-            if isinstance(value, str | torch.device) and self._backend.owns(value)
-            else None
-        )
+            return value.device if self._backend.owns(value.device) else self._homes.get(value)
+        is_named = isinstance(value, str | torch.device) and self._backend.owns(value)
+        return torch.device(str(value)) if is_named else None
 
     def _to_cpu(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.cpu() if self._backend.owns(value.device) else value
-        return "cpu" if self._home(value) else value
+        if not isinstance(value, Tensor):
+            return "cpu" if self._home(value) else value
+        if value in self._exact:
+            return self._exact[value]
+        return value.cpu() if self._backend.owns(value.device) else value
 
-    def _place(self, tensor: Tensor, home: torch.device, inputs: tuple[Any, ...]) -> Tensor:
-        if tensor.dtype not in NARROW:
-            return tensor.to(home)
-        if tensor not in self.homes and any(tensor is value for value in inputs):
-            # `constant.to(device)` must not turn the caller's own tensor into a stand-in.
-            tensor = tensor.clone()
-        self.homes[tensor] = home
-        return tensor
+
+class _Refused(_OnCpu):
+    """For a device that cannot hold float64. Such tensors stay on the CPU while the function runs."""
+
+    def finish(self, result: Any) -> Any:
+        """A result that is still in float64 is rounded once, and moved."""
+
+        def narrowed(tensor: Tensor) -> Tensor:
+            return (
+                tensor.to(NARROW[tensor.dtype]).to(self._homes[tensor]) if tensor in self._homes else tensor
+            )
+
+        is_any_away = any(tensor in self._homes for tensor in tensors_in(result))
+        return tree_map_only(Tensor, narrowed, result) if is_any_away else result
+
+    def _place(self, result: Any, home: torch.device, call: functools.partial[Any], copies: Any) -> Any:
+        def placed(tensor: Tensor) -> Tensor:
+            if tensor.dtype not in NARROW:
+                return tensor.to(home)
+            if tensor not in self._homes and any(tensor is given for given in call.args):
+                tensor = tensor.clone()  # after `constant.to(device)`, the constant is still the CPU's
+            self._homes[tensor] = home
+            return tensor
+
+        return tree_map_only(Tensor, placed, result)
+
+
+class _Rounded(_OnCpu):
+    """For a device that holds float64, but rounds it. The code gets the tensors that it would get without us.
+
+    So views, writes and tensors that it keeps behave as ever. Only the function's own later steps read the
+    unrounded values.
+    """
+
+    def _place(self, result: Any, home: torch.device, call: functools.partial[Any], copies: Any) -> Any:
+        exact = tensors_in(result)
+        given = zip(tensors_in((call.args, call.keywords)), tensors_in(copies), strict=True)
+        viewed = [one for one, copy in given if any(torch._C._is_alias_of(copy, part) for part in exact)]
+        placed = call() if viewed else tree_map_only(Tensor, lambda tensor: tensor.to(home), result)
+        # A tensor from outside the function may be written through another of its views, so it is read anew.
+        if all(tensor in self._exact for tensor in viewed):
+            for tensor, values in zip(tensors_in(placed), exact, strict=True):
+                if tensor.dtype in NARROW:
+                    self._exact[tensor] = values
+        return placed
+
+
+def _written_back(targets: Any, copies: Any, result: Any) -> Any:
+    for target, copy in zip(tensors_in(targets), tensors_in(copies), strict=True):
+        if copy is not target:
+            (target if target.shape == copy.shape else target.resize_(copy.shape)).copy_(copy)
+    return None if result is None else targets
 
 
 def _is_wide(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Two of torch's functions, by operators that the device is quick at."""
+"""Solves many small triangular systems by matrix products, at which a device is quick."""
 
 from __future__ import annotations
 
@@ -14,19 +14,6 @@ from .autocast import without_autocast
 from .eager import is_plain
 
 _LARGEST_SYSTEM = 128
-
-
-def count_ids(histc: Original, ids: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """For the experts' ids, which are whole numbers."""
-    if (min, max) != (0, bins - 1) or bins < 2 or ids.ndim != 1:
-        return histc(ids, bins, min, max)
-    return (ids == _column(bins, ids.dtype, ids.device)).sum(1, dtype=ids.dtype)
-
-
-@functools.cache
-def _column(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    with unobserved(), torch.inference_mode(False):
-        return torch.arange(size, dtype=dtype, device=device)[:, None]
 
 
 class Solver:

@@ -3,7 +3,6 @@
 from .._releases import is_older
 from .evidence import NotNeeded, absent_before, mended_for, mended_in
 from .fix import Condition, Fix, fix
-from .frames import calling_frame
 from .patcher import Patcher
 from .registry import FixStatus, Registry, State
 from .wrapper import Original
@@ -18,7 +17,6 @@ __all__ = [
     "Registry",
     "State",
     "absent_before",
-    "calling_frame",
     "fix",
     "is_older",
     "mended_for",

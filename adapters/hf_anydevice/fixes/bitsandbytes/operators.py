@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from ...backends import Backend
 
 _SOURCE = "https://github.com/bitsandbytes-foundation/bitsandbytes/blob/0.51.0/bitsandbytes"
+# The functions that try the compiler, and run uncompiled if it raises.
+_COMPILED = {
+    "bitsandbytes.backends.default.ops": (
+        *("_dequantize_4bit_compute", "_dequantize_blockwise_compute"),
+        *("_optimizer_precondition_32bit", "_optimizer_update_32bit"),
+    ),
+    "bitsandbytes.backends.mps.ops": ("_quantize_4bit_compute", "_quantize_blockwise_compute"),
+}
 
 
 @fix(
@@ -69,8 +77,7 @@ def bitsandbytes_without_binary(module: Any, backend: Backend, patch: Patcher) -
 
 @fix(
     "bitsandbytes-uncompiled",
-    "bitsandbytes.backends.default.ops",
-    "bitsandbytes.backends.mps.ops",
+    *_COMPILED,
     symptom="Where torch.compile cannot serve the device, each 4-bit layer tries it again at every call, "
     "and then takes ten times its expanded size.",
     upstream=f"{_SOURCE}/backends/default/ops.py",
@@ -81,10 +88,11 @@ def bitsandbytes_uncompiled(operators: Any, backend: Backend, patch: Patcher) ->
         raise NotNeeded("these kernels are for another device")
     from . import _uncompiled
 
-    for name, function in list(vars(operators).items()):
-        is_own = getattr(function, "__module__", None) == operators.__name__
-        if is_own and (compiled := _uncompiled.compiled_form(function)):
-            patch.around(operators, name)(_uncompiled.trying_once(compiled, backend))
+    for name in _COMPILED[operators.__name__]:
+        is_expanding = name == "_dequantize_4bit_compute"
+        wrapper = _uncompiled.expanding_in_pieces if is_expanding else _uncompiled.plain_unless_compilable
+        if name in vars(operators):  # releases differ in which they have
+            patch.around(operators, name)(wrapper(backend))
 
 
 @fix(

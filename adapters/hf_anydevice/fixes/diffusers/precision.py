@@ -26,16 +26,11 @@ _HAS_CHOSEN = ("maybe_adjust_dtype_for_device", "mps", "dynamic_thresholding_rat
     when=[LACKS_FLOAT64],
 )
 def float64_steps(module: Any, backend: Backend, patch: Patcher) -> None:
-    from ...ops import float64
+    from .._float64_steps import guard_moves_of_tables, guard_steps
 
-    float64.guard_steps(module, backend, patch, unless=_HAS_CHOSEN)
+    guard_steps(module, backend, patch, unless=_HAS_CHOSEN)
     if module.__name__.startswith("diffusers.schedulers."):
-        # A scheduler makes its tables in float64, and moves them to the device in another method.
-        methods = list(float64.functions(module))
-        wide = [owner for owner, name, one in methods if name == "__init__" and float64.is_step(one, backend)]
-        for owner, name, method in methods:
-            if owner in wide and {"to", "device"} <= set(float64.code_of(method).co_names):
-                patch.around(owner, name)(float64.guard(backend))
+        guard_moves_of_tables(module, backend, patch)
 
 
 @fix(
@@ -86,11 +81,11 @@ def layerwise_float8(casting: Any, backend: Backend, patch: Patcher) -> None:
 
     @patch.around(casting.LayerwiseCastingHook, "pre_forward")
     def widen(original: Original, hook: Any, layer: Any, /, *arguments: Any, **options: Any) -> Any:
-        _float8.widen(layer, hook.compute_dtype, backend)
+        _float8.cast(layer, hook.compute_dtype, backend)
         return original(hook, layer, *arguments, **options)
 
     def narrow(original: Original, hook: Any, layer: Any, *output: Any) -> Any:
-        _float8.narrow(layer, hook.storage_dtype, backend)
+        _float8.cast(layer, hook.storage_dtype, backend)
         return original(hook, layer, *output)
 
     for name in ("initialize_hook", "post_forward"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...patching import NotNeeded, Original, Patcher, absent_before, fix
+from .._conditions import lacks_sparse
 
 if TYPE_CHECKING:
     from ...backends import Backend
@@ -17,14 +18,17 @@ _SHIRA, _FROD = "peft.tuners.shira.layer", "peft.tuners.frod.layer"
     _SHIRA,
     _FROD,
     symptom="SHiRA and FRoD adapters raise on a device that has no sparse tensors.",
-    devices="MLU, plug-ins, MPS on older torch",
-    versions="peft 0.17 and later",
     upstream="https://github.com/huggingface/peft/blob/main/src/peft/tuners/shira/layer.py",
+    when=[lacks_sparse("add.Tensor", "mul.Tensor", "addmm")],
+    releases={"peft": ">=0.17"},
 )
 def sparse_adapters(layers: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.has_sparse_tensors():
-        raise NotNeeded("this device has sparse tensors")
-    absent_before("peft", "0.17" if layers.__name__ == _SHIRA else "0.20")
+    if backend.has_sparse_tensors(
+        *(("add.Tensor", "mul.Tensor") if layers.__name__ == _SHIRA else ("addmm",))
+    ):
+        raise NotNeeded("this device has the sparse operators that this adapter needs")
+    if layers.__name__ == _FROD:
+        absent_before("peft", "0.20")
     from ...ops.sparse import dense_instead
 
     def densely(original: Original, *arguments: Any, **options: Any) -> Any:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, absent_before, fix
+from ...patching import Original, Patcher, fix
+from .._conditions import lacks_sparse
 from . import SOURCE
 
 if TYPE_CHECKING:
@@ -16,14 +17,11 @@ if TYPE_CHECKING:
     "sparse-embeddings",
     "sentence_transformers",
     symptom="SparseEncoder.encode raises on a device that has no sparse tensors.",
-    devices="MLU, plug-ins, MPS on older torch",
-    versions="sentence-transformers 5 and later",
     upstream=f"{SOURCE}/sparse_encoder/model.py",
+    when=[lacks_sparse("cat")],
+    releases={"sentence_transformers": ">=5"},
 )
 def sparse_embeddings(library: Any, backend: Backend, patch: Patcher) -> None:
-    if backend.has_sparse_tensors():
-        raise NotNeeded("this device has sparse tensors")
-    absent_before("sentence_transformers", "5")
     from ...ops.sparse import sparse_on_cpu
 
     @patch.around(library.SparseEncoder, "encode")

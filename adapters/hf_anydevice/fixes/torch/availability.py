@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from typing import TYPE_CHECKING, Any
 
-from ...patching import Condition, NotNeeded, Original, Patcher, calling_frame, fix, mended_in
+from ..._libraries import DEVICE_AWARE
+from ...patching import Condition, NotNeeded, Original, Patcher, fix, mended_in
+from ...patching.frames import calling_module
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
-# The fork-safe answer can be yes where the driver would not start, so a user's own question is left alone.
-_LIBRARIES = ("accelerate", "diffusers", "kernels", "peft", "torch", "transformers", "trl")
 _ASKS_SAFELY_FROM = {"accelerate": "1.1", "transformers": "4.47"}
 
 
@@ -44,15 +45,20 @@ def fork_safe_availability(imported: Any, backend: Backend, patch: Patcher) -> N
 def _asking_safely(runtime: Any, variable: str) -> Original:
     import torch
 
+    # Another thread must neither take our variable for the user's, nor remove it while it is needed.
+    lock = threading.RLock()
+
     def is_available(original: Original) -> bool:
-        if torch.compiler.is_compiling() or runtime.is_initialized() or variable in os.environ:
+        if torch.compiler.is_compiling() or runtime.is_initialized():
             return original()
-        if calling_frame().f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            return original()
-        os.environ[variable] = "1"
-        try:
-            return original()
-        finally:
-            os.environ.pop(variable, None)
+        with lock:
+            # The fork-safe answer can be yes where the driver would not start, so the user gets the other.
+            if variable in os.environ or calling_module().partition(".")[0] not in DEVICE_AWARE:
+                return original()
+            os.environ[variable] = "1"
+            try:
+                return original()
+            finally:
+                del os.environ[variable]
 
     return is_available

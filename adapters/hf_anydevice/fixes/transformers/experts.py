@@ -1,36 +1,47 @@
-"""Values that the libraries read from the device, each of which drains its queue."""
+"""Mixtures of experts, which wait for the device or take a slow kernel in each layer."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ...patching import NotNeeded, Original, Patcher, absent_before, fix, is_older
+from ...patching import Condition, NotNeeded, Original, Patcher, fix, is_older
+from .._conditions import COMPILES_EACH_SHAPE, NOT_CUDA
 from . import SOURCE
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
-# Only the point at which the choice turns depends on it. Apple's chips have from 68 to 819 GB/s.
-_BYTES_A_SECOND = 200e9
+
+def _lacks_grouped_kernel(backend: Backend) -> bool:
+    from ...backends.probes import has_kernel
+
+    return is_older("torch", "2.9") or not has_kernel("_grouped_mm", backend.device_type)
+
+
+_NO_GROUPED_KERNEL = Condition(
+    _lacks_grouped_kernel, "this device has a kernel for grouped products", "grouped products have no kernel"
+)
 
 
 @fix(
     "experts-decoding",
     "transformers.integrations.moe",
     symptom="A mixture of experts waits for the device twice in each layer, for each generated token.",
-    devices="MPS, MLU",
-    versions="transformers 5.27 and later",
     upstream=f"{SOURCE}/integrations/moe.py",
+    when=[
+        NOT_CUDA,
+        Condition(lambda backend: backend.is_known_upstream, "a plug-in may run the other way on the CPU"),
+        _NO_GROUPED_KERNEL,
+    ],
+    releases={"transformers": ">=5.27"},
 )
 def experts_decoding(moe: Any, backend: Backend, patch: Patcher) -> None:
-    _retire_on_plugins(backend)
-    absent_before("transformers", "5.27")
     if backend.device_type in moe._DEVICE_STRATEGIES:
         raise NotNeeded("transformers chooses for this device")
-    _retire_with_grouped_kernel(backend)
     from ..._modes import is_ordinary
 
-    patch.set_item(moe._DEVICE_STRATEGIES, backend.device_type, _without_grouped_kernel)
+    # transformers estimates which way is faster from the bandwidth, and whether there is a grouped kernel.
+    patch.set_item(moe._DEVICE_STRATEGIES, backend.device_type, lambda _: (backend.memory_bandwidth(), False))
 
     @patch.around(moe, "get_best_experts_implementation")
     def choose(original: Original, experts: Any, *arguments: Any) -> str:
@@ -45,18 +56,13 @@ def experts_decoding(moe: Any, backend: Backend, patch: Patcher) -> None:
     "experts-offsets",
     "transformers.integrations.moe",
     symptom="In training, each layer of experts waits for the device six times, for the same numbers.",
-    devices="MPS",
-    versions="transformers 5.27 and later, on torch 2.9 and later",
     upstream="https://github.com/pytorch/pytorch/pull/194933",
+    when=[COMPILES_EACH_SHAPE, _NO_GROUPED_KERNEL],
+    releases={"transformers": ">=5.27", "torch": ">=2.9"},
 )
 def experts_offsets(moe: Any, backend: Backend, patch: Patcher) -> None:
-    if not backend.compiles_each_shape:
-        raise NotNeeded("this device's own code may want the offsets on the device")
-    absent_before("transformers", "5.27")
-    absent_before("torch", "2.9")
-    _retire_with_grouped_kernel(backend)
     from ...ops.eager import is_plain
-    from ._offsets import on_host
+    from ._experts import on_host
 
     @patch.around(moe, "_grouped_mm")
     def product(original: Original, rows: Any, weights: Any, offsets: Any) -> Any:
@@ -68,17 +74,14 @@ def experts_offsets(moe: Any, backend: Backend, patch: Patcher) -> None:
     "experts-counting",
     "transformers.integrations.moe",
     symptom="A mixture of experts counts its tokens with a histogram kernel that is very slow.",
-    devices="MPS",
-    versions="transformers 5.27 and later",
     upstream="https://github.com/pytorch/pytorch/issues/198304",
+    when=[COMPILES_EACH_SHAPE],
+    releases={"transformers": ">=5.27"},
 )
 def experts_counting(moe: Any, backend: Backend, patch: Patcher) -> None:
-    if not backend.compiles_each_shape:
-        raise NotNeeded("no measurement shows that this is slow on this device")
-    absent_before("transformers", "5.27")
     from ...ops.eager import is_plain
     from ...ops.replacing import Replacing
-    from ...ops.triangular import count_ids
+    from ._experts import count_ids
 
     @patch.around(moe, "grouped_mm_experts_forward", [moe.ExpertsInterface._global_mapping])
     def forward(original: Original, experts: Any, states: Any, *arguments: Any) -> Any:
@@ -86,19 +89,3 @@ def experts_counting(moe: Any, backend: Backend, patch: Patcher) -> None:
             return original(experts, states, *arguments)
         with Replacing({moe.torch.histc: count_ids}):
             return original(experts, states, *arguments)
-
-
-def _without_grouped_kernel(device: object) -> tuple[float, bool]:
-    return _BYTES_A_SECOND, False
-
-
-def _retire_with_grouped_kernel(backend: Backend) -> None:
-    from ...backends.probes import has_kernel
-
-    if not is_older("torch", "2.9") and has_kernel("_grouped_mm", backend.device_type):
-        raise NotNeeded("this device has a kernel for grouped products")
-
-
-def _retire_on_plugins(backend: Backend) -> None:
-    if not backend.is_known_upstream:
-        raise NotNeeded("a plug-in may run the operators that this needs on the CPU")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from typing import TYPE_CHECKING, Any
 
 from ...patching import (
@@ -9,7 +10,6 @@ from ...patching import (
     NotNeeded,
     Original,
     Patcher,
-    calling_frame,
     fix,
     is_older,
 )
@@ -90,14 +90,21 @@ def evaluation_cache(trainer: Any, backend: Backend, patch: Patcher) -> None:
     if not hasattr(backend.module, "empty_cache"):
         raise NotNeeded("this device has no cache to empty")
 
+    # Only within Trainer's loop: scripts call it at every step, which on MPS would drop the compiled graphs.
+    evaluating_on: contextvars.ContextVar[Any] = contextvars.ContextVar("evaluating_on", default=None)
+
+    @patch.around(trainer.Trainer, "evaluation_loop")
+    def evaluate(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
+        token = evaluating_on.set(self.args.device)
+        try:
+            return original(self, *arguments, **options)
+        finally:
+            evaluating_on.reset(token)
+
     @patch.around(torch.cuda, "empty_cache")
     def empty_cache(original: Original) -> None:
         original()
-        # Only Trainer's calls: scripts make this one at every step, which on MPS also drops compiled graphs.
-        caller = calling_frame()
-        if caller.f_globals is not vars(trainer) or "self" not in caller.f_locals:
-            return
-        if backend.owns(device := caller.f_locals["self"].args.device):
+        if not torch.compiler.is_compiling() and backend.owns(device := evaluating_on.get()):
             cached, total = backend.cached_memory(), backend.total_memory(device)
             if cached is None or total is None or cached > total * _CACHE_SHARE:
                 backend.empty_cache()

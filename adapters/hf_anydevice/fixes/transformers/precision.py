@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
 from ...patching import NotNeeded, Original, Patcher, fix, is_older
 from .._conditions import HAS_AUTOCAST, LACKS_FLOAT64, NOT_CUDA
+from .._modules import MODEL_FILES, visit_model_files
 from . import SOURCE
 
 if TYPE_CHECKING:
@@ -66,18 +66,14 @@ def trainer_tf32(training_args: Any, backend: Backend, patch: Patcher) -> None:
 def autocast_queries(model: Any, backend: Backend, patch: Patcher) -> None:
     import torch
 
+    from ...ops.autocast import switched_on
+
     device_type = backend.device_type
 
     if "nemotron" in model.__name__:
         # From torch 2.16 a question that names no device is about the accelerator, so that is on too.
-        was_enabled = torch.is_autocast_enabled(device_type)
-        torch.set_autocast_enabled(device_type, True)
-        try:
-            with torch.autocast("cpu", torch.bfloat16):
-                ones = torch.ones(1, dtype=torch.float32, device="cpu")
-                values = model._cast_if_autocast_enabled("cpu", ones)
-        finally:
-            torch.set_autocast_enabled(device_type, was_enabled)
+        with switched_on(device_type), torch.autocast("cpu", torch.bfloat16):
+            values = model._cast_if_autocast_enabled("cpu", torch.ones(1, dtype=torch.float32, device="cpu"))
         if values[-1].dtype == torch.bfloat16:
             raise NotNeeded("the model asks its own device")
 
@@ -108,25 +104,12 @@ def _asks_by_device(is_fp16_enabled: Any) -> bool:
 
 @fix(
     "float64-on-cpu",
-    "transformers.dynamic_module_utils",
-    "transformers.models.*",
+    *MODEL_FILES,
     symptom="A model's float64 steps raise, or are rounded to float32 with one warning at most.",
     upstream=f"{SOURCE}/models/ergo/modeling_ergo.py",
     when=[LACKS_FLOAT64],
 )
 def float64_on_cpu(module: Any, backend: Backend, patch: Patcher) -> None:
-    from ...ops import float64
+    from .._float64_steps import guard_steps
 
-    if module.__name__ != "transformers.dynamic_module_utils":
-        float64.guard_steps(module, backend, patch)
-        return
-
-    # Remote code is loaded by file name, past the import hook.
-    @patch.around(module, "get_class_in_module")
-    def get_class(original: Original, *arguments: Any, **options: Any) -> Any:
-        found = original(*arguments, **options)
-        folder = getattr(found, "__module__", "").rpartition(".")[0]
-        for name, remote in list(sys.modules.items()):
-            if folder and name.startswith(f"{folder}."):
-                float64.guard_steps(remote, backend, patch)
-        return found
+    visit_model_files(module, patch, lambda model_file: guard_steps(model_file, backend, patch))

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..._messages import warn_once
 from ...ops.schemas import by_name, has_kernel
-from ...patching import calling_frame
+from ...patching.frames import calling_module
 
 aten = torch.ops.aten
 _COMPILER = ("torch._subclasses", "torch._dynamo", "torch._functorch", "torch._inductor")
@@ -150,7 +150,7 @@ class PackedWeight(Tensor):
 
     def untyped_storage(self) -> Any:
         # The compiler would take the weight and its inner tensor for views of each other.
-        is_traced = calling_frame().f_globals.get("__name__", "").startswith(_COMPILER)
+        is_traced = calling_module().startswith(_COMPILER)
         return Tensor.untyped_storage(self if is_traced else self._unpacked())
 
     def tolist(self) -> Any:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator
 
-from . import _tiny
+from . import _remote, _tiny
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -91,25 +90,28 @@ def test_the_tf32_flag_reaches_the_devices_own_switch(device: torch.device, tmp_
             assert is_on is wanted
 
 
-class _CopiedRotary(torch.nn.Module):
-    """Chooses the device for its full-precision region as remote code commonly does."""
-
-    def forward(self, positions: torch.Tensor) -> torch.Tensor:
+# It chooses the device for its full-precision region as remote code commonly does.
+_ROTARY = """
+class OwnRotaryEmbedding(torch.nn.Module):
+    def forward(self, positions):
         kind = positions.device.type
         with torch.autocast("cpu" if kind == "mps" else kind, enabled=False):
             return (positions[:, None] @ torch.ones(1, 1, device=positions.device)).float().cos()
 
+rotary = OwnRotaryEmbedding()
+"""
+
 
 @pytest.mark.fix("rotary-autocast")
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_remote_rotary_code_keeps_its_positions(device: torch.device, compiled: bool) -> None:
+def test_remote_rotary_code_keeps_its_positions(device: torch.device, compiled: bool, tmp_path: Path) -> None:
     _tiny.needs_autocast(device, torch.bfloat16)
-    rotary: Any = _CopiedRotary()
+    model = _remote.model(tmp_path, _ROTARY, "return rotary(x)")
     if compiled:
-        rotary = torch.compile(rotary, backend="aot_eager", fullgraph=True)
+        model = torch.compile(model, backend="aot_eager", fullgraph=True)
     positions = torch.arange(4096.0)
     with torch.autocast(device.type, torch.bfloat16):
-        cosines = rotary(positions.to(device))
+        cosines = model(positions.to(device))
         assert torch.is_autocast_enabled(device.type)
     torch.testing.assert_close(cosines.cpu()[:, 0], positions.cos(), atol=1e-3, rtol=0)
 
@@ -134,6 +136,19 @@ def test_llama_keeps_its_positions(device: torch.device) -> None:
     with torch.autocast(device.type, torch.bfloat16):
         cosines = rotary.to(device)(torch.ones(1, device=device), positions.to(device))[0]
     torch.testing.assert_close(cosines.cpu(), expected, atol=2e-3, rtol=0)
+
+
+def test_ernie_routes_in_full_precision(device: torch.device) -> None:
+    ernie = pytest.importorskip("transformers.models.ernie4_5_moe.modeling_ernie4_5_moe")
+    _tiny.needs_autocast(device, torch.bfloat16)
+    if hasattr(ernie, "Ernie4_5_MoeTopKRouter"):
+        pytest.skip("the block of this release does not return the router's scores")
+    config = transformers.Ernie4_5_MoeConfig(hidden_size=8, moe_intermediate_size=8, moe_num_experts=8)
+    block, states = ernie.Ernie4_5_MoeSparseMoeBlock(config), torch.randn(1, 4, 8)
+    expected = block(states)[1]
+    with torch.autocast(device.type, torch.bfloat16):
+        scores = block.to(device)(states.to(device))[1]
+    torch.testing.assert_close(scores.cpu(), expected)
 
 
 def test_switching_off_the_cpus_autocast_leaves_the_devices_on(device: torch.device) -> None:
@@ -211,6 +226,33 @@ class Phases(torch.nn.Module):
     assert result.device.type == device.type
     assert on_device.grad is not None
     torch.testing.assert_close((result.cpu(), on_device.grad.cpu()), (expected, on_cpu.grad))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "self.sums[0].add_(x.double())",
+        "self.sums.T[:, 1] += x.double()",
+        "torch.mul(x.double(), 3, out=self.sums.view(-1)[4:])",
+        "row = self.sums[1]; self.sums.add_(x.double()); self.sums[0] = row * 2",
+        "self.sums = x.double().repeat(2, 1); self.sums[0].neg_()",
+    ],
+)
+def test_remote_code_writes_to_the_float64_tensors_that_it_keeps(
+    step: str, device: torch.device, tmp_path: Path
+) -> None:
+    if device.type not in ("cpu", "cuda", "mlu"):
+        pytest.skip("this device may be unable to hold float64")
+    model = _remote.model(tmp_path, forward=step)
+
+    def sums(device: torch.device) -> torch.Tensor:
+        model.sums = torch.ones(2, 4, dtype=torch.float64, device=device)
+        for _ in range(2):
+            model(torch.arange(4.0, device=device))
+        assert model.sums.device.type == device.type
+        return model.sums.cpu()
+
+    torch.testing.assert_close(sums(device), sums(torch.device("cpu")))
 
 
 @pytest.mark.fix("float64-inputs")
