@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from types import FunctionType, ModuleType
@@ -49,6 +50,11 @@ def wrap_function(module: ModuleType, name: str, wrapper: Original, patch: Patch
         patch.around(module, name)(wrapper)
         return
 
+    # Within a model, the layer hands the call to that model's own copy, which is a kernel or comes back here.
+    copies = inspect.unwrap(type(function).forward).__globals__.get("_ACTIVE_KERNEL_FUNCS")
+
     @patch.around(type(function), "forward")
     def forward(original: Original, layer: Any, *arguments: Any, **options: Any) -> Any:
+        if copies is not None and id(layer) in (copies.get() or {}):
+            return original(layer, *arguments, **options)
         return wrapper(original.__get__(layer), *arguments, **options)
