@@ -15,7 +15,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -158,26 +158,33 @@ def eight_billion(folder: str) -> Iterator[Row]:
         yield f"Worked out for 32 layers, {name}, GB", None, two + (four - two) / 2 * 30, 8
 
 
+def report(rows: Iterable[Row]) -> bool:
+    """Prints the rows, and says whether a goal was missed."""
+    table = Table(
+        "", "Stock", "Ours", "Ratio", "At most", title="simulated " * is_simulated() + backend().name
+    )
+    is_missed = False
+    for name, stock, ours, goal in rows:
+        misses = goal is not None and ours / (stock or 1) > goal
+        cells = [f"{value:.3g}" if value else "" for value in (stock, ours, stock and ours / stock, goal)]
+        table.add_row(name, *cells, style="bold" * misses)
+        is_missed |= misses
+    Console().print(table)
+    return is_missed
+
+
+def in_folders(parts: Iterable[Callable[[str], Iterator[Row]]]) -> Iterator[Row]:
+    for part in parts:
+        with tempfile.TemporaryDirectory() as folder:
+            yield from part(folder)
+
+
 def main() -> int:
     parts = {"loss": loss, "recipe": recipe, "8b": eight_billion}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
-    table = Table(
-        "", "Stock", "Ours", "Ratio", "At most", title="simulated " * is_simulated() + backend().name
-    )
-    is_missed = False
-    for part in [parts[only]] if only else parts.values():
-        with tempfile.TemporaryDirectory() as folder:
-            for name, stock, ours, goal in part(folder):
-                misses = goal is not None and ours / (stock or 1) > goal
-                cells = [
-                    f"{value:.3g}" if value else "" for value in (stock, ours, stock and ours / stock, goal)
-                ]
-                table.add_row(name, *cells, style="bold" * misses)
-                is_missed |= misses
-    Console().print(table)
-    return is_missed
+    return report(in_folders([parts[only]] if only else parts.values()))
 
 
 if __name__ == "__main__":

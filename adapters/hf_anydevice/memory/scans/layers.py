@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._modes import runs_eagerly
-from ...attention.routing.room import _overflows
+from ...attention.routing.room import _overflows as overflows
 from ...ops.eager import is_plain
 from .kinds import Arguments, Scan
 from .pieces import norm_in_pieces, piece_count, scan_in_pieces
@@ -82,4 +82,4 @@ def _would_not_fit(scan: Scan, arguments: Arguments, device_type: str) -> bool:
     tensors = [arguments[name] for name in (*scan.streams, *scan.shared, scan.state)]
     needs_grad = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in tensors)
     kept = scan.kept_bytes(arguments)
-    return _overflows(streams[0].device, kept, kept, needs_grad, 0)
+    return overflows(streams[0].device, kept, kept, needs_grad, 0)
