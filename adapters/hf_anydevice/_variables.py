@@ -23,6 +23,10 @@ def redirect_is_on() -> bool:
     return _switch("HF_ANYDEVICE_REDIRECT", default=False)
 
 
+def keeps_weights_packed(default: bool) -> bool:
+    return _switch("HF_ANYDEVICE_PACKED", default)
+
+
 def chosen_device() -> str:
     return _read("HF_ANYDEVICE_DEVICE")
 

@@ -22,6 +22,11 @@ DEVICE = hf_anydevice.device()
 TOKENS = _tiny.tokens(2)
 
 
+@pytest.fixture(autouse=True)
+def small_models_stay_packed(monkeypatch):
+    monkeypatch.setenv("HF_ANYDEVICE_PACKED", "1")
+
+
 def assert_close(got, expected, tolerance=1e-4):
     torch.testing.assert_close(got, expected, rtol=10 * tolerance, atol=tolerance, check_device=False)
 
@@ -115,6 +120,14 @@ def test_packed_weights_behave_as_expanded_ones(save, use, tmp_path):
     assert is_packed(model)
     assert_close(use(model, tmp_path), use(_checkpoints.expanded(tmp_path), tmp_path))
     assert is_packed(model) or use not in READING
+
+
+@pytest.mark.parametrize("save", [_checkpoints.fp8, _checkpoints.mxfp4])
+def test_weights_are_expanded_if_they_fit_or_the_user_says_so(save, tmp_path, monkeypatch):
+    assert not is_packed(_checkpoints.expanded(save(tmp_path)))
+    assert not is_packed(AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu"))
+    monkeypatch.delenv("HF_ANYDEVICE_PACKED")
+    assert not is_packed(AutoModelForCausalLM.from_pretrained(tmp_path, device_map=DEVICE))
 
 
 def test_packed_weights_can_be_offloaded_or_stay_on_the_cpu(tmp_path):

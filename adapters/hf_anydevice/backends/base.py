@@ -113,6 +113,9 @@ class Backend:
         registered = torch._C._dispatch_get_registrations_for_dispatch_key(key)
         return all(f"aten::{name}" in registered for name in ("_coalesce", *operators))
 
+    def has_fp8_hardware(self) -> bool:
+        return False
+
     def has_tf32(self) -> bool:
         return False
 

@@ -18,6 +18,9 @@ class Rocm(Backend):
     def is_present(self) -> bool:
         return torch.version.hip is not None
 
+    def has_fp8_hardware(self) -> bool:
+        return torch.cuda.get_device_properties(0).gcnArchName.startswith(("gfx94", "gfx95", "gfx12"))
+
     def has_tf32(self) -> bool:
         return torch.cuda.get_device_properties(0).gcnArchName.startswith(("gfx94", "gfx95"))
 

@@ -5,26 +5,36 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
+from ... import _variables
 from ..._messages import warn_once
 from ...patching import Original, Patcher, fix
 from .. import _triton
+from . import SOURCE
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
-_SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/quantizers"
-_STAYS_PACKED = "_hf_anydevice_stays_packed"
+_LACKS_KERNELS, _STAYS_PACKED = "_hf_anydevice_lacks_kernels", "_hf_anydevice_stays_packed"
 
 
 @fix(
     "fp8-packed",
     "transformers.quantizers.quantizer_finegrained_fp8",
     symptom="An FP8 checkpoint raises, or is expanded on load to twice its size.",
-    upstream=f"{_SOURCE}/quantizer_finegrained_fp8.py",
+    upstream=f"{SOURCE}/quantizers/quantizer_finegrained_fp8.py",
     releases={"transformers": ">=5.27"},
 )
 def fp8_packed(module: Any, backend: Backend, patch: Patcher) -> None:
-    _convert_on_the_host(module.FineGrainedFP8HfQuantizer, backend, patch)
+
+    # What is then moved to the device is bytes, or expanded: never float8.
+    @patch.around(module.FineGrainedFP8HfQuantizer, "update_weight_conversions")
+    def on_the_host(original: Original, self: Any, conversions: Any, model: Any) -> Any:
+        conversions = original(self, conversions, model)
+        for conversion in () if backend.converts_float8 else conversions:
+            if self in (getattr(op, "hf_quantizer", None) for op in getattr(conversion, "operations", ())):
+                conversion.force_cpu = True
+        return conversions
+
     _keep_packed(module, module.FineGrainedFP8HfQuantizer, "FP8", backend, patch)
 
 
@@ -32,7 +42,7 @@ def fp8_packed(module: Any, backend: Backend, patch: Patcher) -> None:
     "mxfp4-packed",
     "transformers.quantizers.quantizer_mxfp4",
     symptom="An MXFP4 checkpoint is expanded on load to four times its size.",
-    upstream=f"{_SOURCE}/quantizer_mxfp4.py",
+    upstream=f"{SOURCE}/quantizers/quantizer_mxfp4.py",
     releases={"transformers": ">=5.27"},
 )
 def mxfp4_packed(module: Any, backend: Backend, patch: Patcher) -> None:
@@ -48,23 +58,28 @@ def _keep_packed(module: Any, quantizer: Any, name: str, backend: Backend, patch
         FORMATS[name].take_over_loading(lambda quantizer: hasattr(quantizer, _STAYS_PACKED), patch)
         return FORMATS[name]
 
-    @patch.around(quantizer, "validate_environment")
-    def decide(original: Original, self: Any, *arguments: Any, **options: Any) -> None:
-        config = self.quantization_config
-        if config.dequantize or not self.pre_quantized or not backend.is_available():
-            return original(self, *arguments, **options)
-        has_kernels = _triton.serves("kernels", backend.device_type)
-        if has_kernels:
-            original(self, *arguments, **options)  # which may yet find the card too old
-        if config.dequantize or not has_kernels:
-            config.dequantize = True
+    @patch.around(quantizer, "_process_model_before_weight_loading")
+    def decide(original: Original, self: Any, model: Any, **options: Any) -> Any:
+        if vars(self).pop(_LACKS_KERNELS, False) and _stays_packed(model, options["device_map"], backend):
             take_over_loading()
             setattr(self, _STAYS_PACKED, True)
             warn_once(
-                f"{backend.name} has no {name} kernels here, so the weights stay packed on the device and "
-                "each is expanded as it is used. For speed in place of memory, load with "
-                f"`quantization_config={type(config).__name__}(dequantize=True)`."
+                f"the {name} weights stay packed to save memory, and each is expanded as it is used. "
+                "If the expanded model fits, it is faster: set HF_ANYDEVICE_PACKED=0."
             )
+        return original(self, model, **options)
+
+    @patch.around(quantizer, "validate_environment")
+    def look_for_kernels(original: Original, self: Any, *arguments: Any, **options: Any) -> None:
+        config = self.quantization_config
+        if config.dequantize or not self.pre_quantized or not backend.is_available():
+            return original(self, *arguments, **options)
+        # transformers would take a Radeon's gfx number for NVIDIA's compute capability.
+        if _triton.serves("kernels", backend.device_type) and (name != "FP8" or backend.has_fp8_hardware()):
+            original(self, *arguments, **options)
+            if not config.dequantize:
+                return None
+        config.dequantize = vars(self)[_LACKS_KERNELS] = True
 
     # Device maps and the allocator's warm-up go by this.
     @patch.around(module.HfQuantizer, "param_element_size")
@@ -74,15 +89,8 @@ def _keep_packed(module: Any, quantizer: Any, name: str, backend: Backend, patch
         return size or original(self, model, name, weight)
 
 
-def _convert_on_the_host(quantizer: Any, backend: Backend, patch: Patcher) -> None:
-    """What is then moved to the device is bytes, or expanded: never float8."""
-
-    @patch.around(quantizer, "update_weight_conversions")
-    def on_the_host(original: Original, self: Any, conversions: Any, model: Any) -> Any:
-        conversions = original(self, conversions, model)
-        for conversion in () if backend.converts_float8 else conversions:
-            if any(
-                getattr(step, "hf_quantizer", None) is self for step in getattr(conversion, "operations", ())
-            ):
-                conversion.force_cpu = True
-        return conversions
+def _stays_packed(model: Any, device_map: Any, backend: Backend) -> bool:
+    if isinstance(device_map, dict) and not any(map(backend.owns, device_map.values())):
+        return False
+    memory, expanded = backend.memory(), sum(weight.nbytes for weight in model.parameters())
+    return _variables.keeps_weights_packed(default=memory is not None and expanded > memory.total / 2)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import sys
 import weakref
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from ..._messages import add_note, warn_once
 from ...patching import NotNeeded, Original, Patcher, fix
 from .._conditions import NOT_CUDA
+from . import SOURCE
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
-_SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/quantizers"
 _WAY_OUT = (
     "Load the unquantized model with `quantization_config=BitsAndBytesConfig(load_in_4bit=True)`, "
     "or a checkpoint in a format that runs there: 4-bit bitsandbytes, FP8 or MXFP4."
@@ -26,7 +26,7 @@ _WAY_OUT = (
     "transformers.quantizers.quantizer_bnb_4bit",
     "transformers.quantizers.quantizer_bnb_8bit",
     symptom="A 4-bit or 8-bit model with no device map lands on the CPU, and runs there without a word.",
-    upstream=f"{_SOURCE}/quantizer_bnb_4bit.py",
+    upstream=f"{SOURCE}/quantizers/quantizer_bnb_4bit.py",
     when=[NOT_CUDA],
     releases={"transformers": ">=4.48"},
 )
@@ -35,6 +35,7 @@ def quantized_load_device(module: Any, backend: Backend, patch: Patcher) -> None
         raise NotNeeded("bitsandbytes is not installed")
     is_8bit = module.__name__.endswith("8bit")
     quantizer = module.Bnb8BitHfQuantizer if is_8bit else module.Bnb4BitHfQuantizer
+    # The quantizers for which we chose the device, and the parts of their models that a script may call.
     placed: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @patch.around(quantizer, "update_device_map")
@@ -52,18 +53,39 @@ def quantized_load_device(module: Any, backend: Backend, patch: Patcher) -> None
         if is_8bit and not (backend.is_known_upstream or probes.multiplies(card, torch.float16)):
             if is_ours_to_choose:
                 return chosen  # quantized-load-refusal says so
-            raise RuntimeError(
-                f"8-bit layers compute in float16, which {card} lacks. Use `load_in_4bit=True`."
-            )
-        if not is_ours_to_choose:
-            return chosen
-        placed.add(self)
-        return {"": card}
+            raise RuntimeError(f"8-bit layers need float16, which {card} lacks. Use `load_in_4bit=True`.")
+        if is_ours_to_choose:
+            placed.add(self)
+        return {"": card} if is_ours_to_choose else chosen
+
+    def bridge(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
+        """On stock this model is on the CPU, so a script may hand it CPU tensors and expect them back."""
+        from accelerate.utils import send_to_device
+
+        places = {str(value.device) for value in (*arguments, *options.values()) if hasattr(value, "is_cpu")}
+        is_ours = "cpu" in places and (self in placed or getattr(self, "is_quantized", False))
+        card = next(self.parameters()).device if is_ours and not hasattr(self, "_hf_hook") else None
+        if not backend.owns(card):
+            return original(self, *arguments, **options)
+        if original.__name__ != "generate":  # which samples where the prompt is, and calls `forward`
+            arguments, options = send_to_device((arguments, options), card, skip_keys="past_key_values")
+        result = original(self, *arguments, **options)
+        return send_to_device(result, "cpu", skip_keys="past_key_values") if places == {"cpu"} else result
+
+    def look_up(original: Original, weight: Any, indices: Any, *rest: Any, **options: Any) -> Any:
+        if indices.is_cpu and weight.device.type == backend.device_type:
+            return original(weight, indices.to(weight.device), *rest, **options).cpu()
+        return original(weight, indices, *rest, **options)
 
     @patch.around(quantizer, "_process_model_after_weight_loading")
     def finish(original: Original, self: Any, model: Any, **options: Any) -> Any:
-        if self in placed and (first := next(filter(_holds_parameters, model.modules()), None)):
-            first.register_forward_pre_hook(functools.partial(_follow_first_input, model))
+        for part in model.modules() if self in placed else ():
+            if hasattr(part, "main_input_name"):
+                placed.add(part)
+                patch.around(sys.modules["torch"], "embedding")(look_up)
+                for owner in (one for one in type(part).__mro__ if one.__module__.startswith("transformers")):
+                    for name in {"forward", "generate"} & vars(owner).keys():
+                        patch.around(owner, name)(bridge)
         return original(self, model, **options)
 
 
@@ -72,11 +94,10 @@ def quantized_load_device(module: Any, backend: Backend, patch: Patcher) -> None
     "transformers.quantizers.auto",
     symptom="A quantized format that the device cannot run lands on the CPU in silence, "
     "or is refused with no way out.",
-    upstream=f"{_SOURCE}/auto.py",
+    upstream=f"{SOURCE}/quantizers/auto.py",
     releases={"transformers": ">=4.56"},
 )
 def quantized_load_refusal(auto: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(auto, "get_hf_quantizer")
     def explain(original: Original, config: Any, asked: Any, *rest: Any, **options: Any) -> Any:
         try:
@@ -101,27 +122,5 @@ def quantized_load_refusal(auto: Any, backend: Backend, patch: Patcher) -> None:
 
 def _method(config: Any) -> str | None:
     settings = getattr(config, "quantization_config", None)
-    method = (settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})).get(
-        "quant_method"
-    )
+    method = getattr(settings, "__dict__", settings or {}).get("quant_method")
     return getattr(method, "value", method)
-
-
-def _holds_parameters(module: Any) -> bool:
-    return next(module.parameters(recurse=False), None) is not None
-
-
-def _follow_first_input(model: Any, first: Any, inputs: tuple[Any, ...]) -> None:
-    """A script that hands CPU tensors to the model counts on finding it there, as it does on stock."""
-    for key, hook in list(first._forward_pre_hooks.items()):
-        if getattr(hook, "func", None) is _follow_first_input:
-            del first._forward_pre_hooks[key]
-    place = next(first.parameters()).device
-    if place.type != "cpu" and inputs and str(getattr(inputs[0], "device", "")) == "cpu":
-        warn_once(
-            f"the quantized model was loaded onto {place}, but its inputs are on the CPU, so it moves there. "
-            "For speed, move the inputs: `inputs.to(model.device)`."
-        )
-        import torch
-
-        torch.nn.Module.to(model, "cpu")  # transformers' own `to` refuses some 8-bit models

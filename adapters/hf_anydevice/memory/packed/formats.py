@@ -44,11 +44,10 @@ def _expand_fp8(
     whole = torch.empty_like(codes, dtype=dtype)
     by_row = scales.unsqueeze(1).expand(-1, len(codes) // len(scales), -1).flatten(0, 1)
     rows = max(1, _PIECE // codes.shape[1])
-    for piece, its_codes, its_scales in zip(
-        *(one.split(rows) for one in (whole, codes, by_row)), strict=True
-    ):
-        values = table.index_select(0, its_codes.flatten().int()).view_as(its_codes)
-        piece.copy_(dequantize(values, its_scales, output_dtype=dtype))
+    for start in range(0, len(codes), rows):
+        piece = slice(start, start + rows)
+        values = table.index_select(0, codes[piece].flatten().int()).view_as(codes[piece])
+        whole[piece] = dequantize(values, by_row[piece], output_dtype=dtype)
     return whole
 
 
@@ -71,13 +70,6 @@ def _fp8_bytes(quantizer: Any, model: Any, name: str, weight: Tensor) -> float |
     return 1 if (is_matrix or is_experts) and is_quantized else None
 
 
-def _pack_mxfp4(dequantize: Original, blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    experts, outputs, groups, pairs = blocks.shape
-    make = functools.partial(dequantize, dtype=dtype)
-    matrices = [Matrix(make, pair) for pair in zip(blocks.split(1), scales.split(1), strict=True)]
-    return packed(matrices, (experts, groups * pairs * 2, outputs), dtype, blocks.device)
-
-
 def _load_mxfp4(stays_packed: Callable[[Any], bool], patch: Patcher) -> None:
     from transformers.integrations.mxfp4 import Mxfp4Dequantize, convert_moe_packed_tensors
 
@@ -88,8 +80,11 @@ def _load_mxfp4(stays_packed: Callable[[Any], bool], patch: Patcher) -> None:
         name = options["full_layer_name"]
         parts = (inputs[f"{name.rpartition('.')[2]}_{part}"] for part in ("blocks", "scales"))
         blocks, scales = (part[0] if isinstance(part, list) else part for part in parts)
-        dtype = options["model"].get_parameter(name).dtype
-        return {name: _pack_mxfp4(convert_moe_packed_tensors, blocks, scales, dtype)}
+        expanded = options["model"].get_parameter(name)
+        make = functools.partial(convert_moe_packed_tensors, dtype=expanded.dtype)
+        matrices = [Matrix(make, pair) for pair in zip(blocks.split(1), scales.split(1), strict=True)]
+        shape = (len(blocks), 2 * blocks.shape[2:].numel(), blocks.shape[1])
+        return {name: packed(matrices, shape, expanded.dtype, blocks.device)}
 
 
 def _mxfp4_bytes(quantizer: Any, model: Any, name: str, weight: Tensor) -> float | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils._pytree import tree_map_only
 
 from ..._messages import warn_once
@@ -75,7 +76,7 @@ class PackedWeight(Tensor):
     @staticmethod
     def __new__(_: Any, data: Tensor, requires_grad: bool = True) -> Any:
         """accelerate makes a parameter by calling the type of the old one."""
-        return torch.nn.Parameter(data, requires_grad)
+        return Parameter(data, requires_grad)
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
@@ -98,14 +99,10 @@ class PackedWeight(Tensor):
 
     def _value(self) -> Tensor:
         storage, offset = self._shared, int(self.storage_offset())
-        if (
-            storage.flat is not None or self.device.type == "cpu"
-        ):  # a model that runs there keeps stock's speed
+        if storage.flat is not None or self.device.type == "cpu":  # there a model keeps stock's speed
             return self._unpacked()
         size = storage.shape[-2:].numel()
-        last = offset + sum(
-            (length - 1) * step for length, step in zip(self.shape, self.stride(), strict=True)
-        )
+        last = offset + sum((side - 1) * step for side, step in zip(self.shape, self.stride(), strict=True))
         flat = _joined(storage.matrices[offset // size : max(last, offset) // size + 1])
         return flat.as_strided(self.shape, self.stride(), offset % size)
 
@@ -113,9 +110,7 @@ class PackedWeight(Tensor):
         storage = self._shared
         if storage.flat is None:
             if self.device.type != "cpu":
-                warn_once(
-                    "packed weights are being changed, saved or compiled, so they are expanded for good."
-                )
+                warn_once("packed weights are expanded for good, to be changed, saved or compiled.")
             with torch.inference_mode(False), torch.no_grad():
                 storage.flat, storage.matrices = _joined(storage.matrices), ()
         return storage.flat.as_strided(self.shape, self.stride(), self.storage_offset())
@@ -169,19 +164,12 @@ class PackedWeight(Tensor):
         return self._like_self(self.detach().clone())
 
     def _like_self(self, value: Tensor) -> Tensor:
-        return (
-            torch.nn.Parameter(value, self.requires_grad) if isinstance(self, torch.nn.Parameter) else value
-        )
+        return Parameter(value, self.requires_grad) if isinstance(self, Parameter) else value
 
 
 def _joined(matrices: Sequence[Matrix]) -> Tensor:
-    first = matrices[0].expand().reshape(-1)
-    if len(matrices) == 1:
-        return first
-    whole = first.new_empty(len(matrices), len(first))
-    for index, matrix in enumerate(matrices):
-        whole[index] = matrix.expand().reshape(-1) if index else first
-    return whole.view(-1)
+    parts = [matrix.expand().reshape(-1) for matrix in matrices]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _is_packed(weight: object) -> bool:
@@ -241,11 +229,8 @@ def _chosen_experts(_: Any, given: dict[str, Any]) -> Tensor | None:
 def _product_by_expert(_: Any, given: dict[str, Any]) -> Tensor | None:
     """An expert that gets no token is not expanded."""
     rows, weight, ends, *others = given.values()
-    if (
-        any(other is not None for other in others)
-        or not _is_packed(weight)
-        or (rows.ndim, weight.ndim) != (2, 3)
-    ):
+    has_options = any(other is not None for other in others)
+    if has_options or not _is_packed(weight) or (rows.ndim, weight.ndim) != (2, 3):
         return None
     result, start = rows.new_zeros(len(rows), weight.shape[2]), 0
     for expert, end in enumerate(ends.tolist()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -93,8 +94,19 @@ def test_a_script_that_counts_on_the_cpu_still_runs(
 ) -> None:
     if device.type == "cuda":
         pytest.skip("transformers itself chooses this device")
-    logits = _load(tmp_path, kind)(_tiny.tokens(2)).logits.detach()
-    _assert_near(logits, _logits(_load(tmp_path, kind, device_map="cpu")))
+    model, expected, tokens = _load(tmp_path, kind), _load(tmp_path, kind, device_map="cpu"), _tiny.tokens(2)
+    place = model.device
+    with torch.no_grad():
+        _assert_near(model(tokens).logits, _logits(expected))
+        embedded = model.get_input_embeddings()(tokens)
+        _assert_near(model(inputs_embeds=embedded).logits, _logits(expected))
+        _assert_near(model.model(tokens)[0], expected.model(tokens)[0])
+    for prompt in ({"input_ids": tokens}, {"inputs_embeds": embedded}):
+        assert model.generate(**prompt, max_new_tokens=2).device == _CPU
+    assert b"hf_anydevice" not in pickle.dumps(model)
+    loss = _with_lora(model)(tokens, labels=tokens).loss
+    loss.backward()
+    assert (loss.device, model.device) == (_CPU, place)
 
 
 @pytest.mark.fix("quantized-load-device", "quantized-load-refusal")

@@ -31,9 +31,10 @@ def _bytes_on(device: torch.device) -> int:
     ],
 )
 def test_a_checkpoint_keeps_its_size_and_gives_the_cpus_logits(
-    device: torch.device, tmp_path: Path, save: Any
+    device: torch.device, tmp_path: Path, save: Any, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     _tiny.needs_accelerator(device)
+    monkeypatch.setenv("HF_ANYDEVICE_PACKED", "1")
     pytest.importorskip("transformers", minversion="5.27")
     expected, before = _checkpoints.expanded(save(tmp_path)), _bytes_on(device)
     model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device)
