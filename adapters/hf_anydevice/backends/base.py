@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .._releases import is_older
 
+_HAS_GQA = not is_older("torch", "2.5")
+
 
 class Memory(NamedTuple):
     """Bytes on one card. What torch has cached but does not use counts as free."""
@@ -179,7 +181,7 @@ class Backend:
 def torch_fuses_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, causal: bool, gqa: bool
 ) -> bool:
-    if gqa and is_older("torch", "2.5"):
+    if gqa and not _HAS_GQA:
         return False
     choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, causal, **gqa_option(gqa))
     return choice not in (torch._C._SDPBackend.MATH.value, torch._C._SDPBackend.ERROR.value)

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import sys
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
 from ...patching import Condition, Original, Patcher, fix
-from .._conditions import OWN_DISTRIBUTED_BACKEND, POSES_AS_CUDA, RAISES_ON_MISSING_OPERATORS
+from .._conditions import OWN_DISTRIBUTED_BACKEND, POSES_AS_CUDA
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
 _STATE = "https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/state.py"
-_BLANKET_FALLBACK = "PYTORCH_ENABLE_MPS_FALLBACK"
 
 
 @fix(
@@ -74,26 +72,6 @@ def chosen_distributed_backend(state: Any, backend: Backend, patch: Patcher) -> 
         if kind in (own_kind, state.DistributedType.MULTI_GPU) and not sagemaker_dp and is_available():
             return backend or default, own_kind
         return chosen, kind
-
-
-@fix(
-    "late-fallback-variable",
-    "accelerate.state",
-    symptom="accelerate sets PYTORCH_ENABLE_MPS_FALLBACK, too late for itself but not for its children.",
-    upstream=_STATE,
-    when=[RAISES_ON_MISSING_OPERATORS],
-)
-def late_fallback_variable(state: Any, backend: Backend, patch: Patcher) -> None:
-
-    @patch.around(state.PartialState, "default_device")
-    def default_device(original: Original, self: Any) -> Any:
-        before = os.environ.get(_BLANKET_FALLBACK)
-        device = original(self)
-        if before is None:
-            os.environ.pop(_BLANKET_FALLBACK, None)
-        else:
-            os.environ[_BLANKET_FALLBACK] = before
-        return device
 
 
 @fix(

@@ -39,7 +39,7 @@ def trainer_bf16(import_utils: Any, backend: Backend, patch: Patcher) -> None:
 def trainer_tf32(training_args: Any, backend: Backend, patch: Patcher) -> None:
     @patch.around(training_args.TrainingArguments, "__post_init__")
     def post_init(original: Original, self: Any) -> None:
-        if self.use_cpu or not backend.is_available():
+        if self.tf32 is None or self.use_cpu or not backend.is_available():
             original(self)
             return
         wanted, self.tf32 = self.tf32, None
@@ -47,12 +47,10 @@ def trainer_tf32(training_args: Any, backend: Backend, patch: Patcher) -> None:
             original(self)
         finally:
             self.tf32 = wanted
-        if wanted and not backend.has_tf32():
-            warn_once(f"this {backend.name} device has no TF32, so tf32=True trains in full float32.")
-        elif wanted is not None and backend.has_tf32():
+        if backend.has_tf32():
             backend.allow_tf32(wanted)
-        elif wanted is None and self.torch_compile and not self.fp16 and backend.has_tf32():
-            backend.allow_tf32(True)  # as transformers does on NVIDIA
+        elif wanted:
+            warn_once(f"this {backend.name} device has no TF32, so tf32=True trains in full float32.")
 
 
 @fix(

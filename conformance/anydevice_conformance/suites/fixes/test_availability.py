@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from accelerate import PartialState
 
 from . import _tiny
 
@@ -59,15 +58,6 @@ def test_a_chosen_distributed_backend_is_honoured(device: torch.device, tmp_path
     code = "import accelerate; s = accelerate.PartialState(backend='gloo'); print(s.backend, s.device)"
     finished = _tiny.run_script(tmp_path, code, **_tiny.as_only_rank())
     assert finished.stdout.split() == ["gloo", f"{device.type}:0"], finished.stderr[-600:]
-
-
-@pytest.mark.fix("late-fallback-variable")
-def test_choosing_the_device_leaves_the_environment_alone(
-    device: torch.device, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    monkeypatch.delenv("PYTORCH_ENABLE_MPS_FALLBACK", raising=False)
-    PartialState(cpu=device.type == "cpu")
-    assert "PYTORCH_ENABLE_MPS_FALLBACK" not in os.environ
 
 
 @pytest.mark.fix("notebook-launcher")
