@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class Activation:
     def __init__(self, is_imported: Callable[[str], bool], watch: Callable[[Iterable[str]], None]) -> None:
-        """`watch` asks for `on_import` to be called for these modules too."""
+        """`watch` is given the names of further modules, whose import must call `on_import`."""
         self._is_imported, self._watch = is_imported, watch
         # Never held during an import: its holder could wait for a module whose importer waits for it.
         self._lock = threading.RLock()
@@ -28,7 +28,7 @@ class Activation:
         self._registries: list[Registry] = []
 
     def on_import(self, module: str) -> None:
-        """Called once torch is there, after each watched module."""
+        """Called after each watched module has been imported, from torch onwards."""
         try:
             if not self._start_serving() and self._served is not None:
                 self._registry().apply_for(module)
@@ -87,7 +87,7 @@ class Activation:
             registry.stop()
 
     def _follow_with_tools(self, module: str) -> None:
-        """What is asked for through the environment, so that child processes get it too."""
+        """Starts the tools that environment variables ask for. Child processes inherit those."""
         if self._is_wanted and _variables.operators_on_cpu():
             from .diagnose import on_cpu
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from ._activation import Activation
 
-# Each imports torch itself, so it is under way before any fix can ask for it to be watched.
+# These are watched from the start, because each is already running when it imports torch.
 _LIBRARIES = frozenset(MENDED) - {"torch"}
 # It imports torch, and until it has finished it cannot be asked for the device.
 _BACKENDS = "hf_anydevice.backends"
@@ -68,7 +68,7 @@ def _watch(names: "Iterable[str]") -> None:
 
 
 def _report_when_done(spec: "ModuleSpec") -> None:
-    """For a module that is importing torch, and so began unwatched. Python clears this flag as it ends."""
+    """The module began before we watched it. We learn of its end when Python clears `_initializing`."""
     own_class = type(spec)
 
     def finish(spec: "ModuleSpec", is_running: bool) -> None:

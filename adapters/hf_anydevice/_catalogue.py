@@ -29,13 +29,9 @@ def catalogue() -> list[Fix]:
 
 def _added_by(entry: EntryPoint, known: dict[str, Fix]) -> dict[str, Fix]:
     named = entry.load()
-    values = (
-        [named]
-        if isinstance(named, Fix)
-        else named
-        if isinstance(named, list | tuple)
-        else vars(named).values()
-    )
+    if isinstance(named, Fix):
+        named = [named]
+    values = named if isinstance(named, list | tuple) else vars(named).values()
     added = {value.name: value for value in values if isinstance(value, Fix)}
     if not added:
         raise TypeError("it holds no fix made by hf_anydevice.patching.fix")

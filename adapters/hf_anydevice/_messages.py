@@ -15,7 +15,7 @@ class UsageError(ValueError):
 
 
 class NeedsNvidia(RuntimeError, AssertionError):
-    """Both, because code that probes for CUDA expects one or the other from a torch without it."""
+    """It has both types, because code that tries CUDA catches one or the other."""
 
 
 def warn(message: str) -> None:

@@ -19,7 +19,7 @@ _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """For our own questions to torch: no mode, transform or tracer sees them or changes their answer."""
+    """Hides our own calls from the user's modes, transforms and tracers, which could change them."""
     trace = torch._C._get_tracing_state()
     if trace is not None:  # below a dispatch mode, torch refuses any setting
         torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
@@ -48,7 +48,7 @@ def constant_when_compiled(function: _Function) -> _Function:
 
 @constant_when_compiled
 def may_leave_graph() -> bool:
-    """While compiling: False under `fullgraph=True` and in an export."""
+    """Whether the running compiler allows a graph break. `fullgraph=True` and an export do not."""
     from torch._dynamo.symbolic_convert import tls
 
     translator = getattr(tls, "current_tx", None)
@@ -57,7 +57,7 @@ def may_leave_graph() -> bool:
 
 @constant_when_compiled
 def is_exporting() -> bool:
-    """While compiling. Before torch 2.7 only the compiler knows, and an export may also do without it."""
+    """Ask only while compiling. Before torch 2.7, compiling without dynamo is also an export."""
     if hasattr(torch.compiler, "_is_exporting_flag"):
         return torch.compiler._is_exporting_flag
     from torch._dynamo.symbolic_convert import tls
@@ -77,7 +77,7 @@ def runs_eagerly() -> bool:
 
 
 def without_autograd(*operators: str) -> None:
-    """For those of ours that are never differentiated. On a plug-in's device, torch 2.4 must be told."""
+    """Tells torch 2.4 that these operators of ours have no derivative on a plug-in's device."""
     for name in operators:
         torch.library.impl(f"hf_anydevice::{name}", "AutogradPrivateUse1")(torch.library.fallthrough_kernel)
 
@@ -96,7 +96,7 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """Waits for the device. Within `torch.func.grad` too, the copy can be read."""
+    """A copy on the CPU that can be read even within `torch.func.grad`. It waits for the device."""
     with torch._C._DisableFuncTorch():
         return _unwrapped(tensor).cpu()
 

@@ -38,7 +38,7 @@ class Backend:
     fork_safe_variable: str | None = None
     # A GPU built into the processor: there is one, and its memory is the machine's.
     shares_host_memory = False
-    # The fixed part of each message. Any `torch.OutOfMemoryError` counts as well.
+    # Words that its out-of-memory errors hold. Any `torch.OutOfMemoryError` counts as well.
     out_of_memory_texts: tuple[str, ...] = ()
     pins_memory = True
     # Whether autocast exists for it at all. `why_no_autocast` answers for one dtype on this card.
@@ -53,7 +53,7 @@ class Backend:
     is_taken_for_cpu_in_autocast = False
     # Whether an operator without a kernel raises, where other runtimes run it on the CPU by themselves.
     raises_on_missing_operators = False
-    # Whether it builds and keeps a graph for each operator and shape, which also makes each call dear.
+    # Whether it builds and keeps a graph for each operator and shape, which also makes each call slow.
     compiles_each_shape = False
     pools_to_any_size = True
     # Whether torch's attention applies dropout to inputs that need no gradient.
@@ -95,7 +95,7 @@ class Backend:
         self.module.synchronize()
 
     def rng_states(self) -> list[Tensor] | None:
-        """One for each card, or None where a generator's state cannot be read."""
+        """The state of each card's generator, or None where it cannot be read."""
         return self.module.get_rng_state_all()
 
     def set_rng_state(self, state: Tensor, card: int) -> None:
@@ -155,7 +155,7 @@ class Backend:
         self.module.empty_cache()
 
     def drop_graphs(self) -> None:
-        """Those of `compiles_each_shape`."""
+        """Frees the graphs that a device with `compiles_each_shape` has kept."""
         getattr(self.module, "clear_graph_cache", self.empty_cache)()
 
     def is_out_of_memory(self, error: BaseException) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._releases import has_reached, is_older
 from .base import Backend, Memory
 
-# With it came the answer to `_fused_sdp_choice`. That is no sign, since the CPU's may stand in for it.
+# With it came the answer to `_fused_sdp_choice`. That is no sign, since the CPU's kernel may answer it.
 _FUSED_BACKWARD = "aten::_scaled_dot_product_efficient_attention_backward"
 # Of the kernel that torch had before it could be asked which calls it fuses.
 _HAS_INFERENCE_KERNEL = not is_older("torch", "2.13")

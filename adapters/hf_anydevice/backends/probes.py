@@ -1,4 +1,4 @@
-"""Finds out by trying what a plug-in does not say. Those that are given a device start its driver."""
+"""Finds out what a device can do by trying it. A function that is given a device starts its driver."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ def scales_loss(device: torch.device) -> bool:
 
 
 def _answer(attempt: Callable[[], _Answer]) -> _Answer | None:
-    """None if it fails. Silent: a warning that torch gives only once is still due to the user."""
+    """The result, or None if it fails. A warning that torch gives only once is saved for the user."""
     warned_always = torch.is_warn_always_enabled()
     torch.set_warn_always(True)
     try:

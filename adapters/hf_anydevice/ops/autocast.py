@@ -1,4 +1,4 @@
-"""Autocast, asked about in a way that bare backends survive."""
+"""Reads and switches autocast, also on a device for which torch has none."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Whether a call may take another way to the same values."""
+"""Tells ordinary calls, which a fix for speed may compute in another way, from all others."""
 
 from __future__ import annotations
 

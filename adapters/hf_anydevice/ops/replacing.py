@@ -1,4 +1,4 @@
-"""Gives a stretch of upstream's code other functions in place of some of torch's."""
+"""Replaces some of torch's functions within a `with` block, on this thread only."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class Replacing(TorchFunctionMode):
-    """Each replacement is given the function that it stands for, and then the call's arguments."""
+    """Each replacement is given torch's own function, and then the call's arguments."""
 
     def __init__(self, replacements: Mapping[Any, Callable[..., Any]]) -> None:
         super().__init__()

@@ -40,7 +40,7 @@ class Solver:
 class _Inverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, system: Tensor) -> Tensor:
-        """By blocks that double: [[A, 0], [C, B]] has the inverse [[A', 0], [-B' C A', B']]."""
+        """Inverts ever larger blocks: [[A, 0], [C, B]] has the inverse [[A', 0], [-B' C A', B']]."""
         identity, first, *corners = _patterns(system.shape[-1], system.dtype, system.device)
         lower = system.tril(-1)
         inverse = torch.addcmul(identity, lower, first, value=-1)

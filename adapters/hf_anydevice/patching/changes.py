@@ -1,4 +1,4 @@
-"""One value put in place of another, so that several can lie on each other and leave in any order."""
+"""Replaces a value, in such a way that several replacements of it can be undone in any order."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _live: dict[tuple[int, object], list[Change]] = {}
 
 
 class Change:
-    """Of a table's entry, or else of an attribute of a module, class or object."""
+    """Replaces an attribute of a module, class or object, or with `is_item` an entry of a table."""
 
     def __init__(self, owner: Any, key: Any, value: object, is_item: bool = False) -> None:
         self._owner, self._key, self._value, self._is_item = owner, key, value, is_item
@@ -51,7 +51,7 @@ class Change:
 
 
 def rebind(swaps: Iterable[tuple[object, object]], tables: Iterable[MutableMapping[Any, Any]]) -> None:
-    """Point the tables at the new objects, under whatever name. Over all modules, it takes a while."""
+    """Replaces each old object by the new one wherever a table holds it. This is slow over all modules."""
     replacements = {id(old): new for old, new in swaps}
     for table in tables if replacements else ():
         if not replacements.keys().isdisjoint(map(id, list(table.values()))):

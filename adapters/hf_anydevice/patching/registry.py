@@ -1,4 +1,4 @@
-"""Applies each fix when its module is there, and keeps what came of it.
+"""Applies each fix when its module has been imported, and records the outcome.
 
 It takes no lock: it runs within imports and imports more itself, so a lock could wait for a module that
 waits for the lock. Threads that import at once each claim their attempts.
@@ -57,7 +57,7 @@ class _Attempt:
 
 
 class _Moved:
-    """Handed to a repair for a module that the installed library lacks. Unless it retires, it fails."""
+    """What a repair gets for a module that this release lacks. Using it makes the fix fail."""
 
     def __init__(self, name: str) -> None:
         self.__name__, self.__spec__ = name, None

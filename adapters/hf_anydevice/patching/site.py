@@ -1,4 +1,4 @@
-"""A wrapped function: one replacement, however many fixes wrap it and however often they come and go."""
+"""A site is one wrapped function. It has one replacement, however many fixes wrap it."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Site:
         return bool(self._wrappers)
 
     def add(self, wrapper: Original, owner: object, name: str, tables: Iterable[Any]) -> None:
-        """The last is outermost. A wrapper that several fixes add runs once."""
+        """The wrapper that is added last runs first. One that several fixes add runs only once."""
         self._parameters.check_wrapper(wrapper)
         with lock:
             if self._change is None:
@@ -77,7 +77,7 @@ class Site:
             _make_dynamo_look_again()
 
     def _make_picklable(self, module: ModuleType, name: str) -> None:
-        """A function pickles as its name, which must lead to itself. An alias or a builtin has another."""
+        """pickle stores a function by its name, so the replacement takes the name that leads to it."""
         if getattr(self.replacement, "__qualname__", name) != name:
             self.replacement.__module__, self.replacement.__qualname__ = module.__name__, name
 

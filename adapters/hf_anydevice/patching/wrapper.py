@@ -1,4 +1,4 @@
-"""A function that cannot be told from another, and hands its calls on."""
+"""Builds the function that replaces a wrapped one. It looks like the original, and calls the wrappers."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class Parameters:
 
 
 def imitate(original: Any, parameters: Parameters, target: Target) -> Original:
-    """It is compiled afresh, since the compiler counts its caches and learns shapes by code object."""
+    """Each replacement gets its own code object, because torch.compile keeps one cache for each."""
     name = getattr(original, "__qualname__", type(original).__name__)
     # A global: the compiler can follow and guard any object from there, and from a closure not always.
     globals()[target_name := f"_target_{next(_numbers)}"] = target
@@ -101,7 +101,7 @@ def _relay(call: Original) -> Original:
 
 
 def _apart(function: Original, original: Any) -> Original:
-    """With code of its own: after a graph break the compiler takes it up as a frame, and caches that."""
+    """A copy with its own code object, so that wrappers do not share torch.compile's cache either."""
     if not isinstance(function, FunctionType):
         return function
     code = function.__code__.replace(co_name=f"around {getattr(original, '__qualname__', '')}")

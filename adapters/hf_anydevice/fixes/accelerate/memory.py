@@ -77,7 +77,7 @@ def device_map_shared_memory(module: Any, backend: Backend, patch: Patcher) -> N
 
 
 def keep_margin(module: Any, places: Callable[[], Iterable[Any]], patch: Patcher) -> None:
-    """As a limit and not a factor, so that it does nothing where upstream has kept the margin itself."""
+    """Leaves room for activations. It sets a limit, so it does nothing if upstream has left room."""
 
     @patch.around(module, "get_balanced_memory")
     def balanced(original: Original, model: Any, max_memory: Any = None, *rest: Any, **options: Any) -> Any:

@@ -58,7 +58,7 @@ def accelerator_resume_rng(checkpointing: Any, backend: Backend, patch: Patcher)
         from accelerate.utils import imports
 
         def unless_ours() -> tuple[str | None, Any]:
-            """It would ask the plug-in's module for functions that it may lack, after writing the weights."""
+            """Hides the plug-in: accelerate would call functions that it may lack, halfway through saving."""
             found = imports.get_torch_accelerator_backend()
             return (None, None) if found[0] == backend.device_type else found
 

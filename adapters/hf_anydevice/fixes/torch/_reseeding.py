@@ -1,4 +1,4 @@
-"""A state for a generator that can be seeded but not read."""
+"""Saves and restores a generator that can be seeded, but whose state cannot be read."""
 
 from __future__ import annotations
 

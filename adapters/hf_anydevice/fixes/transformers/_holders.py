@@ -68,7 +68,7 @@ def _read(arguments: Sequence[Any]) -> _Run:
 
 
 def _savings(run: _Run, held: dict[str, int], backend: Backend) -> dict[str, float]:
-    """Of the switches that are off. What a step has yet to allocate counts too."""
+    """The bytes that each unused switch would save, counting what the step has yet to allocate."""
     model, savings = run.model, {}
     is_training = model.training and run.settings is not None
     trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad) * is_training
