@@ -93,7 +93,7 @@ def _saved_elements(step: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, int
         return step(), max(sizes)
 
 
-@pytest.mark.fix("flash-attention")
+@pytest.mark.fix("flash-attention", fails_with="ImportError: FlashAttention2")
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
@@ -116,7 +116,7 @@ def test_flash_attention_matches_eager_on_a_padded_batch(
     _assert_close(logits[mask.bool()], expected[mask.bool()])
 
 
-@pytest.mark.fix("flash-attention-autocast")
+@pytest.mark.fix("flash-attention-autocast", fails_with=r"assert \[torch.float32\] ==", tox="line-m")
 def test_flash_attention_follows_autocast(device: torch.device) -> None:
     _tiny.needs_autocast(device, torch.float16)
     try:
@@ -133,7 +133,7 @@ def test_flash_attention_follows_autocast(device: torch.device) -> None:
     assert dtypes == [torch.float16]
 
 
-@pytest.mark.fix("flash-attention-graphs")
+@pytest.mark.fix("flash-attention-graphs", fails_with="RuntimeError: .*MemPool")
 def test_continuous_batching_runs_with_flash_attention(device: torch.device) -> None:
     if device.type != "cuda":
         pytest.skip("is about CUDA's graphs")
@@ -150,7 +150,7 @@ def test_continuous_batching_runs_with_flash_attention(device: torch.device) -> 
     assert [result.generated_tokens for result in results.values()] == expected
 
 
-@pytest.mark.fix("sdpa-softcap")
+@pytest.mark.fix("sdpa-softcap", fails_with=r"assert tensor.* <= .*norm\(\)", tox="line-m")
 def test_sdpa_applies_the_softcap_or_refuses(device: torch.device) -> None:
     ids = _tiny.tokens(2, 12)
     expected = _model("gemma2", "eager", attn_logit_softcapping=0.2)(ids).logits
@@ -162,7 +162,7 @@ def test_sdpa_applies_the_softcap_or_refuses(device: torch.device) -> None:
         _assert_close(logits, expected)
 
 
-@pytest.mark.fix("sdpa-memory")
+@pytest.mark.fix("sdpa-memory", fails_with=r"assert \d+ < .*\*\* 2")
 def test_long_sdpa_training_keeps_no_score_matrix(device: torch.device) -> None:
     length = _overflowing_length(device, 1)
     # No fused kernel takes heads this wide, but Metal's from torch 2.16.
@@ -175,7 +175,7 @@ def test_long_sdpa_training_keeps_no_score_matrix(device: torch.device) -> None:
     _assert_close(torch.autograd.grad(out.sum(), states)[0], torch.autograd.grad(expected.sum(), on_cpu)[0])
 
 
-@pytest.mark.fix("sdpa-memory")
+@pytest.mark.fix("sdpa-memory", fails_with=r"assert \d+ < .*\*\* 2")
 def test_long_sdpa_training_with_dropout_keeps_no_score_matrix(device: torch.device) -> None:
     length = _overflowing_length(device, 1)
     states = torch.ones(1, 1, length, 260).to(device).requires_grad_()
@@ -186,7 +186,7 @@ def test_long_sdpa_training_with_dropout_keeps_no_score_matrix(device: torch.dev
     assert kept.mean().item() == pytest.approx(1, abs=0.05) and kept.std() > 0.001
 
 
-@pytest.mark.fix("attention-masks")
+@pytest.mark.fix("attention-masks", fails_with=r"assert \d+ < .*\.elements")
 def test_a_long_packed_row_needs_no_square_mask(device: torch.device) -> None:
     if not hasattr(transformers, "AttentionMaskInterface"):
         pytest.skip("each model builds its own mask")
@@ -201,7 +201,7 @@ def test_a_long_packed_row_needs_no_square_mask(device: torch.device) -> None:
     _assert_close(logits, expected)
 
 
-@pytest.mark.fix("eager-attention-memory")
+@pytest.mark.fix("eager-attention-memory", fails_with=r"assert \d+ < .*\*\* 2")
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
@@ -231,7 +231,7 @@ def test_long_eager_training_keeps_no_score_matrix(
             _assert_close(model.get_parameter(name).grad, weight.grad)
 
 
-@pytest.mark.fix("sdpa-forward-kernel")
+@pytest.mark.fix("sdpa-forward-kernel", fails_with="NotImplementedError: .*dropout")
 @pytest.mark.parametrize("length", [16, 1024])
 def test_sdpa_drops_the_same_weights_with_and_without_a_gradient(device: torch.device, length: int) -> None:
     states = torch.randn(1, 1, length, 32, generator=torch.Generator().manual_seed(0)).to(device)
@@ -245,7 +245,7 @@ def test_sdpa_drops_the_same_weights_with_and_without_a_gradient(device: torch.d
     assert not torch.allclose(outputs[0], outputs[2], atol=0.1)
 
 
-@pytest.mark.fix("sdpa-forward-kernel")
+@pytest.mark.fix("sdpa-forward-kernel", fails_with="Tensor-likes are not close")
 def test_causal_attention_in_half_precision_sees_no_later_token(device: torch.device) -> None:
     if device.type != "mps":
         pytest.skip("the suite `kernels` tries other devices")
@@ -267,7 +267,7 @@ def test_left_padding_gives_no_nan(device: torch.device, needs_grad: bool) -> No
     _assert_close(logits[mask.bool()], expected[mask.bool()])
 
 
-@pytest.mark.fix("fused-sdpa-switch")
+@pytest.mark.fix("fused-sdpa-switch", fails_with="assert False.*flash_sdp_enabled", tox="line-o")
 def test_loading_a_model_leaves_fused_attention_on(device: torch.device) -> None:
     if device.type != "cuda":
         pytest.skip("is about torch.backends.cuda")

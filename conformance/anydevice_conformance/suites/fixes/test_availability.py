@@ -17,7 +17,7 @@ def _needs_forking_runtime(device: torch.device) -> None:
         pytest.skip("is about runtimes that have a fork-safe check")
 
 
-@pytest.mark.fix("fork-safe-availability")
+@pytest.mark.fix("fork-safe-availability", fails_with="Cannot re-initialize .* in forked subprocess")
 def test_a_child_forked_after_the_libraries_asked_can_use_the_device(
     device: torch.device, tmp_path: Path
 ) -> None:
@@ -37,7 +37,7 @@ def test_a_child_forked_after_the_libraries_asked_can_use_the_device(
     assert finished.stdout.split() == ["2.0"], finished.stderr[-600:]
 
 
-@pytest.mark.fix("multi-process-launch")
+@pytest.mark.fix("multi-process-launch", fails_with="AssertionError: 1 mps")
 def test_two_processes_train_one_model_on_the_device_or_say_why_not(
     device: torch.device, tmp_path: Path
 ) -> None:
@@ -52,7 +52,9 @@ def test_two_processes_train_one_model_on_the_device_or_say_why_not(
     assert "1" not in finished.stdout.split()
 
 
-@pytest.mark.fix("chosen-distributed-backend")
+@pytest.mark.fix(
+    "chosen-distributed-backend", fails_with="ValueError: Your assigned backend gloo", tox="line-m"
+)
 def test_a_chosen_distributed_backend_is_honoured(device: torch.device, tmp_path: Path) -> None:
     _needs_forking_runtime(device)
     code = "import accelerate; s = accelerate.PartialState(backend='gloo'); print(s.backend, s.device)"
@@ -60,7 +62,7 @@ def test_a_chosen_distributed_backend_is_honoured(device: torch.device, tmp_path
     assert finished.stdout.split() == ["gloo", f"{device.type}:0"], finished.stderr[-600:]
 
 
-@pytest.mark.fix("notebook-launcher")
+@pytest.mark.fix("notebook-launcher", fails_with="Cannot re-initialize .* in forked subprocess", tox="line-m")
 def test_notebook_workers_reach_a_gpu_that_is_in_use(device: torch.device, tmp_path: Path) -> None:
     _tiny.needs_two_cards(device)
     if device.type != "cuda" or not torch.version.hip:
@@ -79,7 +81,7 @@ def test_notebook_workers_reach_a_gpu_that_is_in_use(device: torch.device, tmp_p
     assert finished.stdout.count("2.0") == 2, finished.stderr[-600:]
 
 
-@pytest.mark.fix("cpu-affinity")
+@pytest.mark.fix("cpu-affinity", fails_with="assert 'pynvml' not in", tox="line-m")
 def test_cpu_affinity_does_not_ask_for_nvidias_library(device: torch.device) -> None:
     from accelerate.utils.environment import override_numa_affinity
 
@@ -94,7 +96,7 @@ def test_cpu_affinity_does_not_ask_for_nvidias_library(device: torch.device) -> 
     assert "pynvml" not in missing
 
 
-@pytest.mark.fix("hub-kernels")
+@pytest.mark.fix("hub-kernels", fails_with="ValueError: Unsupported device type")
 @pytest.mark.parametrize("how", ["device_map", "to"])
 def test_a_model_loads_onto_the_device_and_switches_modes(
     device: torch.device, tmp_path: Path, how: str
@@ -106,14 +108,14 @@ def test_a_model_loads_onto_the_device_and_switches_modes(
     torch.testing.assert_close(logits.cpu(), _tiny.llama()(_tiny.tokens()).logits, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.fix("tensor-parallel-backend")
+@pytest.mark.fix("tensor-parallel-backend", fails_with="ValueError: No distributed backend")
 def test_tensor_parallelism_has_the_devices_backend(device: torch.device) -> None:
     _needs_forking_runtime(device)
     distributed = pytest.importorskip("transformers.distributed.utils")
     assert distributed.get_distributed_backend(device.type) == {"cuda": "nccl", "mlu": "cncl"}[device.type]
 
 
-@pytest.mark.fix("device-map-rank")
+@pytest.mark.fix("device-map-rank", fails_with=r"index=0\) == .*index=1\)")
 def test_a_bare_device_name_means_the_ranks_card(
     device: torch.device, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
@@ -127,7 +129,7 @@ def test_a_bare_device_name_means_the_ranks_card(
     assert model.device == torch.device(device.type, 1)
 
 
-@pytest.mark.fix("idle-cards-notice")
+@pytest.mark.fix("idle-cards-notice", fails_with="assert 0 == 1.*accelerate launch")
 def test_one_process_uses_every_card_or_says_that_it_does_not(device: torch.device, tmp_path: Path) -> None:
     _tiny.needs_two_cards(device)
     if device.type == "cuda":

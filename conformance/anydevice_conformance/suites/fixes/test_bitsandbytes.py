@@ -73,7 +73,8 @@ def _with_lora(model: Any) -> Any:
     return model
 
 
-@pytest.mark.fix("quantized-load-device", "bitsandbytes-without-binary")
+@pytest.mark.fix("quantized-load-device", fails_with=r"assert {device\(type='cpu'\)} ==")
+@pytest.mark.fix("bitsandbytes-without-binary", fails_with="RuntimeError: .*conversion of the weights")
 @pytest.mark.parametrize("kind", _FORMATS)
 def test_a_model_loads_generates_and_loads_again(
     device: torch.device, tmp_path: Path, bitsandbytes: Any, kind: str
@@ -109,7 +110,8 @@ def test_a_script_that_counts_on_the_cpu_still_runs(
     assert (loss.device, model.device) == (_CPU, place)
 
 
-@pytest.mark.fix("quantized-load-device", "quantized-load-refusal")
+@pytest.mark.fix("quantized-load-device")
+@pytest.mark.fix("quantized-load-refusal")
 def test_8_bits_without_float16_are_refused_or_announced(
     device: torch.device, tmp_path: Path, bitsandbytes: Any, caplog: Any
 ) -> None:
@@ -120,7 +122,7 @@ def test_8_bits_without_float16_are_refused_or_announced(
     assert _load(tmp_path, "int8").device == _CPU and "onto the CPU" in caplog.text
 
 
-@pytest.mark.fix("bitsandbytes-8bit-moves")
+@pytest.mark.fix("bitsandbytes-8bit-moves", fails_with=r"assert device\(type='cpu'\) ==")
 def test_an_8bit_model_moves_before_and_after_use(
     device: torch.device, tmp_path: Path, bitsandbytes: Any
 ) -> None:
@@ -153,7 +155,8 @@ def test_qlora_trains_resumes_and_merges(
     _assert_near(_logits(merged), _logits(expected_merged), 0.15)
 
 
-@pytest.mark.fix("bitsandbytes-kernels", "bitsandbytes-without-binary")
+@pytest.mark.fix("bitsandbytes-kernels", fails_with="NotImplementedError: .*optimizer_update")
+@pytest.mark.fix("bitsandbytes-without-binary", fails_with="RuntimeError: .*ROCm SETUP ERROR")
 @pytest.mark.parametrize(
     "name", ["AdamW8bit", "PagedAdamW8bit", "PagedAdamW32bit", "PagedLion8bit", "RMSprop8bit", "AdEMAMix8bit"]
 )
@@ -181,7 +184,7 @@ def test_an_optimizers_state_moves_to_and_from_the_cpu(
     assert "optimizer_update" not in said  # a fallback to the CPU names the operator
 
 
-@pytest.mark.fix("bitsandbytes-uncompiled")
+@pytest.mark.fix("bitsandbytes-uncompiled", fails_with=r"assert \d+ == \d+.* = len\(")
 def test_a_layer_does_not_try_the_compiler_at_every_call(device: torch.device, bitsandbytes: Any) -> None:
     attempts: list[None] = []
 

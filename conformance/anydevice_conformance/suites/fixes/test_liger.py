@@ -13,7 +13,7 @@ import transformers
 
 from . import _tiny
 
-pytestmark = pytest.mark.fix("liger-loss")
+pytestmark = pytest.mark.fix("liger-loss", fails_with="ImportError: .*liger-kernel")
 # Two chunks of rows, the second a short one.
 _WORDS, _ROWS, _LENGTH = 2**15, 2, 264
 _SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -52,7 +52,7 @@ class _LargestBlock(TorchFunctionMode):
         return result
 
 
-@pytest.mark.fix("allocator-warm-up")
+@pytest.mark.fix("allocator-warm-up", fails_with="assert .* < .*_LargestBlock")
 def test_loading_asks_for_no_block_that_was_not_sized_for_the_device(
     device: torch.device, tmp_path: Path
 ) -> None:
@@ -68,7 +68,7 @@ def test_loading_asks_for_no_block_that_was_not_sized_for_the_device(
     assert device.type == "cuda" or largest.size < _tiny.weights(saved).nbytes / 2
 
 
-@pytest.mark.fix("device-map-shared-memory")
+@pytest.mark.fix("device-map-shared-memory", fails_with=r"assert \d+ <= .*recommended_max_memory")
 def test_auto_placement_stays_within_the_gpus_share_of_memory(device: torch.device) -> None:
     if not hasattr(runtime := _tiny.runtime(device), "recommended_max_memory"):
         pytest.skip("is about a GPU that shares the machine's memory")
@@ -77,7 +77,7 @@ def test_auto_placement_stays_within_the_gpus_share_of_memory(device: torch.devi
     assert get_balanced_memory(_tiny.llama())[device.type] < 0.95 * room
 
 
-@pytest.mark.fix("device-map-cached-memory")
+@pytest.mark.fix("device-map-cached-memory", fails_with=r"assert \d+ > \(\d+ -")
 def test_auto_placement_counts_cached_memory_as_free(device: torch.device) -> None:
     integration = pytest.importorskip("transformers.integrations.accelerate")
     if not hasattr(integration, "get_max_memory") or not hasattr(_tiny.runtime(device), "memory_reserved"):
@@ -88,7 +88,7 @@ def test_auto_placement_counts_cached_memory_as_free(device: torch.device) -> No
     assert integration.get_max_memory()[0] > before - 2**26
 
 
-@pytest.mark.fix("threaded-loading")
+@pytest.mark.fix("threaded-loading", fails_with="assert not .*_materialize_copy")
 def test_one_thread_copies_weights_to_an_apple_gpu(device: torch.device, tmp_path: Path) -> None:
     if device.type != "mps":
         pytest.skip("is about MPS, which is reported to crash otherwise")

@@ -20,7 +20,7 @@ _PRODUCTS: dict[str, tuple[Callable[..., torch.Tensor], list[tuple[int, ...]]]] 
 }
 
 
-@pytest.mark.fix("long-products")
+@pytest.mark.fix("long-products", fails_with="Tensor-likes are not close")
 @pytest.mark.parametrize("name", _PRODUCTS)
 def test_a_long_product_is_right_with_its_gradients(device: torch.device, name: str) -> None:
     if device.type != "mps":

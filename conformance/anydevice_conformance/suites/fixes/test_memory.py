@@ -47,7 +47,7 @@ def _assert_empties_the_cache(step: Callable[[], object], device: torch.device, 
         assert calls  # all that can be seen on a device without figures
 
 
-@pytest.mark.fix("trainer-memory-metrics")
+@pytest.mark.fix("trainer-memory-metrics", fails_with="TypeError: unsupported operand")
 def test_trainer_reports_the_devices_memory(device: torch.device, tmp_path: Path) -> None:
     if not {"memory_allocated", "current_allocated_memory"} & set(dir(_tiny.runtime(device))):
         pytest.skip("the device reports no memory")
@@ -64,7 +64,7 @@ def test_trainer_reports_the_devices_memory(device: torch.device, tmp_path: Path
     assert metrics["train_mem_gpu_alloc_delta"] > 0
 
 
-@pytest.mark.fix("out-of-memory-errors")
+@pytest.mark.fix("out-of-memory-errors", fails_with="RuntimeError: Invalid buffer size")
 def test_automatic_batch_size_survives_a_request_that_cannot_be_met(device: torch.device) -> None:
     _tiny.needs_accelerator(device)
 
@@ -86,18 +86,18 @@ def test_automatic_batch_size_does_not_hide_other_errors(device: torch.device) -
         train()
 
 
-@pytest.mark.fix("clear-device-cache")
+@pytest.mark.fix("clear-device-cache", fails_with=r"assert \[\]", tox="line-m")
 def test_accelerate_empties_the_devices_cache(device: torch.device) -> None:
     _assert_empties_the_cache(clear_device_cache, device)
 
 
-@pytest.mark.fix("evaluation-cache")
+@pytest.mark.fix("evaluation-cache", fails_with="assert .* < .*_cached_bytes")
 def test_evaluation_empties_a_cache_that_has_grown_large(device: torch.device, tmp_path: Path) -> None:
     trainer = _tiny.trainer(_tiny.llama(use_cache=False), device, tmp_path, eval_accumulation_steps=1)
     _assert_empties_the_cache(trainer.evaluate, device, share=0.3)
 
 
-@pytest.mark.fix("pinned-memory")
+@pytest.mark.fix("pinned-memory", fails_with="assert not .*WarningMessage")
 def test_loading_data_is_silent_about_pinned_memory(device: torch.device, tmp_path: Path) -> None:
     trainer = _tiny.trainer(_tiny.llama(), device, tmp_path)
     with warnings.catch_warnings(record=True) as caught:
@@ -106,7 +106,7 @@ def test_loading_data_is_silent_about_pinned_memory(device: torch.device, tmp_pa
     assert not [warning for warning in caught if "pin" in str(warning.message)]
 
 
-@pytest.mark.fix("offloaded-cache")
+@pytest.mark.fix("offloaded-cache", fails_with="Torch not compiled with CUDA")
 @pytest.mark.parametrize("beams", [1, 2])
 def test_the_offloaded_cache_gives_the_same_tokens(device: torch.device, beams: int) -> None:
     _tiny.needs_accelerator(device)
@@ -124,7 +124,7 @@ def test_the_offloaded_cache_gives_the_same_tokens(device: torch.device, beams: 
     assert offloaded.tolist() == model.generate(prompt, **settings).tolist()
 
 
-@pytest.mark.fix("continuous-batching-memory")
+@pytest.mark.fix("continuous-batching-memory", fails_with="assert 'cpu' ==")
 def test_continuous_batching_sees_the_devices_memory(device: torch.device) -> None:
     package = "transformers.generation.continuous_batching"
     pytest.importorskip(package)
@@ -137,7 +137,7 @@ def test_continuous_batching_sees_the_devices_memory(device: torch.device) -> No
     assert held.numel() <= allocated <= total
 
 
-@pytest.mark.fix("blocking-copies")
+@pytest.mark.fix("blocking-copies", fails_with="where False = <built-in method equal")
 @pytest.mark.parametrize("what", ["weights", "batch"])
 def test_a_non_blocking_copy_survives_its_source(device: torch.device, what: str) -> None:
     expected = torch.arange(2.0**18).view(512, 512)

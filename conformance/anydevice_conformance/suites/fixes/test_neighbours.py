@@ -17,7 +17,7 @@ from . import _tiny
 _FLUX = "FluxTransformer2DModel"
 
 
-@pytest.mark.fix("sparse-adapters")
+@pytest.mark.fix("sparse-adapters", fails_with="NotImplementedError: .*sparse_coo_tensor")
 @pytest.mark.parametrize("name", ["ShiraConfig", "FrodConfig"])
 def test_sparse_adapters_train_and_merge(name: str, device: torch.device) -> None:
     peft = pytest.importorskip("peft")
@@ -35,7 +35,7 @@ def test_sparse_adapters_train_and_merge(name: str, device: torch.device) -> Non
     assert_agrees(program, device)
 
 
-@pytest.mark.fix("sentence-transformers-device")
+@pytest.mark.fix("sentence-transformers-device", fails_with="assert 'cpu' ==")
 def test_sentences_are_embedded_on_the_device(device: torch.device) -> None:
     library = pytest.importorskip("sentence_transformers")
     _tiny.needs_accelerator(device)
@@ -43,7 +43,7 @@ def test_sentences_are_embedded_on_the_device(device: torch.device) -> None:
     assert model.device.type == device.type
 
 
-@pytest.mark.fix("sparse-embeddings")
+@pytest.mark.fix("sparse-embeddings", fails_with="NotImplementedError: .*dense tensors only")
 def test_sparse_embeddings(device: torch.device, tmp_path: Path) -> None:
     def program(device: torch.device) -> Any:
         embeddings = load("SparseEncoder", tmp_path, CPU).to(device).encode(SENTENCES)
@@ -53,7 +53,7 @@ def test_sparse_embeddings(device: torch.device, tmp_path: Path) -> None:
     assert_agrees(program, device)
 
 
-@pytest.mark.fix("diffusers-float64")
+@pytest.mark.fix("diffusers-float64", fails_with="TypeError: .*MPS Tensor to float64")
 def test_a_scheduler_keeps_its_float64_table(device: torch.device) -> None:
     scheduler = _small.named("CogVideoXDDIMScheduler")()
     table, (clean, added), steps = scheduler.alphas_cumprod, noise(2, 2, 8), torch.tensor([0, 500])
@@ -64,12 +64,12 @@ def test_a_scheduler_keeps_its_float64_table(device: torch.device) -> None:
     torch.testing.assert_close(scheduler.alphas_cumprod.cpu(), table, rtol=rounding, atol=0)
 
 
-@pytest.mark.fix("diffusers-float64-buffers")
+@pytest.mark.fix("diffusers-float64-buffers", fails_with="TypeError: .*MPS Tensor to float64")
 def test_a_model_with_a_float64_buffer_moves(device: torch.device) -> None:
     assert_agrees(lambda on: _small.call(_small.model("CogVideoXTransformer3DModel").to(on), on), device)
 
 
-@pytest.mark.fix("diffusers-generator")
+@pytest.mark.fix("diffusers-generator", fails_with="Expected a 'cpu' device type for generator")
 def test_noise_for_the_cpu_from_a_generator_of_the_device(device: torch.device) -> None:
     pytest.importorskip("diffusers")
     if device.type not in ("mps", "mlu"):
@@ -80,7 +80,7 @@ def test_noise_for_the_cpu_from_a_generator_of_the_device(device: torch.device) 
     assert torch.equal(drawn, expected.cpu())
 
 
-@pytest.mark.fix("layerwise-float8")
+@pytest.mark.fix("layerwise-float8", fails_with="TypeError: .*Float8_e4m3fn")
 def test_layerwise_casting(device: torch.device) -> None:
     if device.type not in ("cpu", "cuda", "mps", "mlu"):
         pytest.skip("a plug-in may be unable to hold float8")
@@ -109,12 +109,12 @@ def test_layerwise_casting_keeps_weights_that_were_loaded_after_a_failed_call(
     assert torch.equal(stored_bytes(device), stored_bytes(CPU))
 
 
-@pytest.mark.fix("group-offloading")
+@pytest.mark.fix("group-offloading", fails_with="ValueError: Using streams")
 def test_group_offloading_with_a_stream(device: torch.device) -> None:
     test_memory.test_group_offloading(_FLUX, "leaf_level", True, device)
 
 
-@pytest.mark.fix("diffusers-bitsandbytes")
+@pytest.mark.fix("diffusers-bitsandbytes", fails_with="RuntimeError: No GPU found")
 def test_a_diffusion_model_is_quantized(device: torch.device, tmp_path: Path) -> None:
     is_plugin = device.type not in (
         "cpu",
@@ -125,6 +125,6 @@ def test_a_diffusion_model_is_quantized(device: torch.device, tmp_path: Path) ->
     test_memory.test_bitsandbytes(_FLUX, 4 if is_plugin else 8, device, tmp_path)
 
 
-@pytest.mark.fix("diffusers-flash-attention")
+@pytest.mark.fix("diffusers-flash-attention", fails_with="RuntimeError: .*'flash' is not usable")
 def test_a_diffusion_model_with_flash_attention(device: torch.device) -> None:
     test_memory.test_flash_attention(_FLUX, "flash", device)

@@ -41,13 +41,13 @@ _MISSING_SOMEWHERE: dict[str, _Step] = {
 }
 
 
-@pytest.mark.fix("missing-operators")
+@pytest.mark.fix("missing-operators", fails_with="NotImplementedError: .*not currently implemented")
 @pytest.mark.parametrize("name", _MISSING_SOMEWHERE)
 def test_an_operator_runs_with_gradients(device: torch.device, name: str) -> None:
     _assert_as_on_cpu(_MISSING_SOMEWHERE[name], device)
 
 
-@pytest.mark.fix("missing-operators")
+@pytest.mark.fix("missing-operators", fails_with="NotImplementedError: .*not currently implemented")
 def test_a_negative_binomial_can_be_sampled_repeatably(device: torch.device) -> None:
     def draw() -> torch.Tensor:
         torch.manual_seed(0)
@@ -60,7 +60,7 @@ def test_a_negative_binomial_can_be_sampled_repeatably(device: torch.device) -> 
     assert torch.equal(samples.cpu(), draw().cpu())
 
 
-@pytest.mark.fix("adaptive-pooling")
+@pytest.mark.fix("adaptive-pooling", fails_with="RuntimeError: Adaptive pool MPS")
 @pytest.mark.parametrize("size", [(3, 3), (2, 14), (1, 1)], ids=str)
 def test_adaptive_pooling_takes_any_size(device: torch.device, size: tuple[int, int]) -> None:
     _assert_as_on_cpu(torch.nn.AdaptiveAvgPool2d(size), device)

@@ -10,7 +10,7 @@ import torch
 
 from . import _tiny
 
-pytestmark = pytest.mark.fix("out-of-memory-note")
+pytestmark = pytest.mark.fix("out-of-memory-note", fails_with="MiB' in ''")
 
 
 def _note(device: torch.device, failing: torch.nn.Module, run: Any) -> str:

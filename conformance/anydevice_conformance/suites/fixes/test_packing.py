@@ -12,7 +12,7 @@ import transformers
 from . import _tiny
 
 LENGTHS = (7, 3, 7, 1)
-pytestmark = pytest.mark.fix("packed-samples")
+pytestmark = pytest.mark.fix("packed-samples", fails_with=r"assert tensor.* <= .*norm\(\)")
 _SIZES = {"vocab_size": _tiny.VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2, "initializer_range": 0.4}
 _ATTENTION = {"num_attention_heads": 2, "intermediate_size": 16}
 _MODELS: dict[str, dict[str, Any]] = {

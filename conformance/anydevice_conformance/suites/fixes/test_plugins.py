@@ -36,7 +36,7 @@ def llama() -> Any:
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SIZES, **_HEADS)).eval()
 
 
-@pytest.mark.fix("plugin-device-queries")
+@pytest.mark.fix("plugin-device-queries", fails_with="AttributeError: .*'is_available'")
 def test_the_plugin_says_what_devices_it_has(device: torch.device) -> None:
     module = getattr(torch, device.type)
     assert module.is_available()
@@ -45,13 +45,13 @@ def test_the_plugin_says_what_devices_it_has(device: torch.device) -> None:
     torch.ones(1, device=torch.device(device.type, module.device_count() - 1))
 
 
-@pytest.mark.fix("plugin-device-queries")
+@pytest.mark.fix("plugin-device-queries", fails_with="AttributeError: .*'is_available'")
 def test_a_loader_asked_to_pin_gives_its_batches() -> None:
     loader = DataLoader(TensorDataset(torch.arange(4)), batch_size=2, pin_memory=True)
     assert [batch.tolist() for (batch,) in loader] == [[0, 1], [2, 3]]
 
 
-@pytest.mark.fix("plugin-type-promotion")
+@pytest.mark.fix("plugin-type-promotion", fails_with="Tensor-likes are not equal")
 def test_the_first_operand_is_promoted(device: torch.device) -> None:
     def results(counts: torch.Tensor) -> list[torch.Tensor]:
         flags = counts > 2
@@ -76,7 +76,7 @@ def test_the_first_operand_is_promoted(device: torch.device) -> None:
     torch.testing.assert_close(results(torch.arange(5).to(device)), results(torch.arange(5)))
 
 
-@pytest.mark.fix("plugin-autocast-query")
+@pytest.mark.fix("plugin-autocast-query", fails_with="Tried to use AMP")
 def test_autocast_can_be_switched_off(device: torch.device) -> None:
     ones = torch.ones(2, 2, device=device)
     with torch.autocast(device.type, enabled=False):
@@ -86,7 +86,7 @@ def test_autocast_can_be_switched_off(device: torch.device) -> None:
             assert (ones @ ones).dtype == dtype
 
 
-@pytest.mark.fix("plugin-random-state")
+@pytest.mark.fix("plugin-random-state", fails_with="Tensor-likes are not close")
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing_replays_dropout(device: torch.device, reentrant: bool) -> None:
     def drop_and_square(values: torch.Tensor) -> torch.Tensor:
@@ -103,7 +103,7 @@ def test_checkpointing_replays_dropout(device: torch.device, reentrant: bool) ->
     assert len({tuple(output.tolist()) for output in (first, second, later)}) == 3, "a mask was used twice"
 
 
-@pytest.mark.fix("plugin-random-state")
+@pytest.mark.fix("plugin-random-state", fails_with="AttributeError: .*'get_rng_state'")
 def test_a_saved_generator_state_gives_the_same_numbers(device: torch.device) -> None:
     module = getattr(torch, device.type)
     state = module.get_rng_state()
@@ -113,7 +113,7 @@ def test_a_saved_generator_state_gives_the_same_numbers(device: torch.device) ->
     assert torch.rand(8, device=device).tolist() == drawn
 
 
-@pytest.mark.fix("plugin-random-state")
+@pytest.mark.fix("plugin-random-state", fails_with="AttributeError: .*'get_rng_state'")
 def test_reading_the_generators_state_changes_no_number(device: torch.device) -> None:
     def draws(between: Callable[[], object]) -> list[Any]:
         torch.manual_seed(3)
@@ -122,7 +122,7 @@ def test_reading_the_generators_state_changes_no_number(device: torch.device) ->
     assert draws(getattr(torch, device.type).get_rng_state) == draws(lambda: None)
 
 
-@pytest.mark.fix("plugin-integer-histogram")
+@pytest.mark.fix("plugin-integer-histogram", fails_with="NotImplementedError: .*histogram")
 @pytest.mark.parametrize("first", [0, 2**25])
 def test_integers_are_counted(device: torch.device, first: int) -> None:
     values = (first + torch.tensor([0, 2, 2, 3, 3, 3], dtype=torch.int32)).to(device)
@@ -130,7 +130,7 @@ def test_integers_are_counted(device: torch.device, first: int) -> None:
     assert (counts.tolist(), counts.dtype, counts.device) == ([1, 0, 2, 3], torch.int32, device)
 
 
-@pytest.mark.fix("plugin-integer-histogram")
+@pytest.mark.fix("plugin-integer-histogram", fails_with="NotImplementedError: .*histogram")
 def test_a_mixture_of_experts_gives_the_cpus_loss(device: torch.device) -> None:
     torch.manual_seed(0)
     config = transformers.MixtralConfig(**_SIZES, **_HEADS, num_local_experts=4, output_router_logits=True)
@@ -140,7 +140,7 @@ def test_a_mixture_of_experts_gives_the_cpus_loss(device: torch.device) -> None:
     torch.testing.assert_close(model.to(device)(tokens, labels=tokens).loss.cpu(), expected)
 
 
-@pytest.mark.fix("plugin-faulty-kernels")
+@pytest.mark.fix("plugin-faulty-kernels", fails_with="RuntimeError: Ignore index")
 @pytest.mark.parametrize("ignored", [-100, 0])
 def test_the_loss_leaves_out_ignored_labels(device: torch.device, ignored: int) -> None:
     def loss_and_gradient(place: torch.device | str) -> list[torch.Tensor]:
@@ -152,7 +152,7 @@ def test_the_loss_leaves_out_ignored_labels(device: torch.device, ignored: int) 
     torch.testing.assert_close(loss_and_gradient(device), loss_and_gradient("cpu"))
 
 
-@pytest.mark.fix("plugin-faulty-kernels")
+@pytest.mark.fix("plugin-faulty-kernels", fails_with="RuntimeError: dim does not match shape")
 def test_a_new_cache_can_be_extended(device: torch.device) -> None:
     keys = torch.arange(12.0).view(1, 2, 2, 3)
     cache = torch.cat([torch.tensor([], device=device), keys.to(device), keys.to(device)], dim=-2)
@@ -175,7 +175,7 @@ def test_a_linear_layer_can_be_checkpointed(device: torch.device) -> None:
     assert layer.weight.grad.tolist() == [[1, 2]]
 
 
-@pytest.mark.fix("plugin-faulty-kernels")
+@pytest.mark.fix("plugin-faulty-kernels", fails_with="NotImplementedError: .*getPinnedMemoryAllocator")
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
 def test_copies_keep_their_values(device: torch.device, half: torch.dtype) -> None:
     values = torch.tensor([0.5, -3.0]).to(device).to(half).float()
@@ -185,7 +185,7 @@ def test_copies_keep_their_values(device: torch.device, half: torch.dtype) -> No
     assert on_host.tolist() == [0.5, -3.0]
 
 
-@pytest.mark.fix("plugin-tied-weights")
+@pytest.mark.fix("plugin-tied-weights", fails_with="assert Parameter .* is Parameter")
 def test_moving_a_model_keeps_its_ties_and_its_optimizer(device: torch.device) -> None:
     first, second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
     second.weight = weight = first.weight
@@ -199,7 +199,7 @@ def test_moving_a_model_keeps_its_ties_and_its_optimizer(device: torch.device) -
     assert weight.tolist() != before
 
 
-@pytest.mark.fix("plugin-safetensors")
+@pytest.mark.fix("plugin-safetensors", fails_with="SafetensorError: device .* is invalid")
 def test_safetensors_are_read_onto_the_device(device: torch.device, tmp_path: Path) -> None:
     weight = torch.arange(6.0).view(2, 3)
     safetensors.torch.save_file({"weight": weight}, path := tmp_path / "weights.safetensors", {"by": "us"})
@@ -212,19 +212,19 @@ def test_safetensors_are_read_onto_the_device(device: torch.device, tmp_path: Pa
     assert (row.device, row.tolist()) == (device, [[3, 4, 5]])
 
 
-@pytest.mark.fix("plugin-accelerator-module")
+@pytest.mark.fix("plugin-accelerator-module", fails_with="RuntimeError: .*not a DeviceAllocator")
 def test_accelerator_frees_memory(device: torch.device) -> None:
     assert Accelerator().free_memory(torch.ones(1, device=device)) == [None]
 
 
-@pytest.mark.fix("plugin-accelerator-device")
+@pytest.mark.fix("plugin-accelerator-device", fails_with="assert device.* == device.*Accelerator")
 def test_accelerator_chooses_the_device_unless_told_otherwise(device: torch.device) -> None:
     assert Accelerator().device == device
     AcceleratorState._reset_state(reset_partial_state=True)
     assert Accelerator(cpu=True).device.type == "cpu"
 
 
-@pytest.mark.fix("plugin-trainer-device")
+@pytest.mark.fix("plugin-trainer-device", fails_with=r"assert device\(type='cpu'\) ==")
 def test_trainer_chooses_the_device_unless_told_otherwise(
     device: torch.device, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
@@ -234,7 +234,7 @@ def test_trainer_chooses_the_device_unless_told_otherwise(
     assert _arguments(tmp_path).device.type == "cpu"
 
 
-@pytest.mark.fix("plugin-default-optimizer")
+@pytest.mark.fix("plugin-default-optimizer", fails_with=r"assert \(False or not True\)")
 def test_the_default_optimizer_has_a_kernel(device: torch.device, tmp_path: Path) -> None:
     model = torch.nn.Linear(2, 2).to(device)
     trainer = transformers.Trainer(model, _arguments(tmp_path))
@@ -247,12 +247,12 @@ def test_the_default_optimizer_has_a_kernel(device: torch.device, tmp_path: Path
     assert model.weight.tolist() != before
 
 
-@pytest.mark.fix("plugin-listed-device")
+@pytest.mark.fix("plugin-listed-device", fails_with=r"<= frozenset\({'cpu'}\)")
 def test_the_device_is_listed(device: torch.device) -> None:
     assert {"cpu", device.type} <= transformers.utils.get_available_devices()
 
 
-@pytest.mark.fix("plugin-pipeline-device")
+@pytest.mark.fix("plugin-pipeline-device", fails_with="assert 'cpu' ==")
 @pytest.mark.parametrize("asked", [None, 0, -1, "cpu"])
 def test_a_pipeline_chooses_the_device_unless_told_otherwise(
     device: torch.device, llama: Any, asked: int | str | None
@@ -263,7 +263,7 @@ def test_a_pipeline_chooses_the_device_unless_told_otherwise(
     torch.testing.assert_close(pipeline("tokens"), expected)
 
 
-@pytest.mark.fix("plugin-device-map")
+@pytest.mark.fix("plugin-device-map", fails_with="KeyError: 0")
 def test_an_automatic_map_uses_the_device(device: torch.device, llama: Any, tmp_path: Path) -> None:
     assert get_max_memory()[device.index] > 0
     llama.save_pretrained(tmp_path)

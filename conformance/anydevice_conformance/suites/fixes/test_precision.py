@@ -17,8 +17,13 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 @pytest.mark.parametrize(
     "precision",
     [
-        pytest.param("bf16", marks=pytest.mark.fix("accelerator-bf16")),
-        pytest.param("fp16", marks=pytest.mark.fix("accelerator-fp16")),
+        pytest.param("bf16", marks=pytest.mark.fix("accelerator-bf16", fails_with="DID NOT RAISE")),
+        pytest.param(
+            "fp16",
+            marks=pytest.mark.fix(
+                "accelerator-fp16", fails_with="ValueError: fp16 .* requires a GPU", tox="line-m"
+            ),
+        ),
     ],
 )
 def test_mixed_precision_really_runs_or_is_refused(
@@ -47,7 +52,7 @@ def test_mixed_precision_really_runs_or_is_refused(
     torch.testing.assert_close(_tiny.weights(model), before)
 
 
-@pytest.mark.fix("fsdp2-loss-scaler")
+@pytest.mark.fix("fsdp2-loss-scaler", fails_with="GradScaler is enabled, but CUDA", tox="line-m")
 def test_fsdp2_scales_the_loss_in_fp16(device: torch.device, tmp_path: Path) -> None:
     from accelerate import FullyShardedDataParallelPlugin
 
@@ -63,7 +68,7 @@ def test_fsdp2_scales_the_loss_in_fp16(device: torch.device, tmp_path: Path) -> 
     assert finished.stdout.split() == ["True", "True"], finished.stderr[-600:]
 
 
-@pytest.mark.fix("trainer-bf16")
+@pytest.mark.fix("trainer-bf16", fails_with="assert False == True.*bf16_gpu_available", tox="line-o")
 def test_transformers_knows_whether_the_device_has_bf16(device: torch.device, tmp_path: Path) -> None:
     _tiny.needs_accelerator(device)
     has_bf16 = _tiny.has_autocast(device, torch.bfloat16)
@@ -72,7 +77,7 @@ def test_transformers_knows_whether_the_device_has_bf16(device: torch.device, tm
         assert _tiny.arguments(device, tmp_path, bf16=True).bf16
 
 
-@pytest.mark.fix("trainer-tf32")
+@pytest.mark.fix("trainer-tf32", fails_with="ValueError: .*tf32 requires Ampere")
 def test_the_tf32_flag_reaches_the_devices_own_switch(device: torch.device, tmp_path: Path) -> None:
     _tiny.needs_accelerator(device)
     card = torch.cuda.get_device_properties(device).gcnArchName if torch.version.hip else ""
@@ -102,7 +107,7 @@ rotary = OwnRotaryEmbedding()
 """
 
 
-@pytest.mark.fix("rotary-autocast")
+@pytest.mark.fix("rotary-autocast", fails_with="Tensor-likes are not close")
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_remote_rotary_code_keeps_its_positions(device: torch.device, compiled: bool, tmp_path: Path) -> None:
     _tiny.needs_autocast(device, torch.bfloat16)
@@ -116,7 +121,7 @@ def test_remote_rotary_code_keeps_its_positions(device: torch.device, compiled: 
     torch.testing.assert_close(cosines.cpu()[:, 0], positions.cos(), atol=1e-3, rtol=0)
 
 
-@pytest.mark.fix("compiled-autocast")
+@pytest.mark.fix("compiled-autocast", fails_with="assert torch.bfloat16 == torch.float32")
 def test_a_compiled_region_stays_out_of_mixed_precision(device: torch.device) -> None:
     _tiny.needs_autocast(device, torch.bfloat16)
 
@@ -158,7 +163,7 @@ def test_switching_off_the_cpus_autocast_leaves_the_devices_on(device: torch.dev
         assert torch.is_autocast_enabled(device.type)
 
 
-@pytest.mark.fix("full-precision-regions")
+@pytest.mark.fix("full-precision-regions", fails_with="assert torch.bfloat16 == torch.float32")
 def test_a_region_kept_out_of_mixed_precision_on_cuda_is_kept_out_here(device: torch.device) -> None:
     _tiny.needs_accelerator(device)
     _tiny.needs_autocast(device, torch.bfloat16)
@@ -169,7 +174,7 @@ def test_a_region_kept_out_of_mixed_precision_on_cuda_is_kept_out_here(device: t
         assert (square @ square).dtype == torch.bfloat16
 
 
-@pytest.mark.fix("full-precision-regions")
+@pytest.mark.fix("full-precision-regions", fails_with="assert torch.float32 == torch.bfloat16")
 def test_esmfold_keeps_its_softmax_out_of_mixed_precision(device: torch.device) -> None:
     from transformers.models.esm.modeling_esmfold import softmax_no_cast
 
@@ -179,7 +184,7 @@ def test_esmfold_keeps_its_softmax_out_of_mixed_precision(device: torch.device) 
         assert softmax_no_cast(torch.ones(2, 2, device=device).bfloat16()).dtype == torch.bfloat16
 
 
-@pytest.mark.fix("autocast-queries")
+@pytest.mark.fix("autocast-queries", fails_with="assert torch.float32 == torch.float16")
 def test_nemotron_sees_the_devices_autocast(device: torch.device) -> None:
     from transformers.models.nemotron.modeling_nemotron import NemotronLayerNorm1P
 
@@ -190,7 +195,7 @@ def test_nemotron_sees_the_devices_autocast(device: torch.device) -> None:
     assert normalised.dtype == torch.float16  # as on CUDA
 
 
-@pytest.mark.fix("float64-on-cpu")
+@pytest.mark.fix("float64-on-cpu", fails_with="TypeError: .*MPS Tensor to float64")
 def test_ibert_requantises_in_float64(device: torch.device) -> None:
     from transformers.models.ibert.quant_modules import FixedPointMul
 
@@ -203,7 +208,7 @@ def test_ibert_requantises_in_float64(device: torch.device) -> None:
     assert torch.equal(result.cpu(), FixedPointMul.apply(*inputs))
 
 
-@pytest.mark.fix("float64-on-cpu")
+@pytest.mark.fix("float64-on-cpu", fails_with="TypeError: .*MPS Tensor to float64")
 def test_remote_code_keeps_its_float64_numbers_and_gradients(device: torch.device, tmp_path: Path) -> None:
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -255,7 +260,7 @@ def test_remote_code_writes_to_the_float64_tensors_that_it_keeps(
     torch.testing.assert_close(sums(device), sums(torch.device("cpu")))
 
 
-@pytest.mark.fix("float64-inputs")
+@pytest.mark.fix("float64-inputs", fails_with="TypeError: .*MPS Tensor to float64")
 @pytest.mark.parametrize("way", ["BatchFeature", "BatchEncoding", "send_to_device", "Trainer"])
 def test_a_batch_with_float64_reaches_the_device(way: str, device: torch.device, tmp_path: Path) -> None:
     from accelerate.utils import send_to_device

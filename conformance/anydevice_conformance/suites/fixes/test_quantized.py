@@ -25,9 +25,17 @@ def _bytes_on(device: torch.device) -> int:
 @pytest.mark.parametrize(
     "save",
     [
-        pytest.param(_checkpoints.fp8, marks=pytest.mark.fix("fp8-packed")),
-        pytest.param(_checkpoints.fp8_experts, marks=pytest.mark.fix("fp8-packed")),
-        pytest.param(_checkpoints.mxfp4, marks=pytest.mark.fix("mxfp4-packed")),
+        pytest.param(
+            _checkpoints.fp8,
+            marks=pytest.mark.fix("fp8-packed", fails_with="RuntimeError: .*conversion of the weights"),
+        ),
+        pytest.param(
+            _checkpoints.fp8_experts,
+            marks=pytest.mark.fix("fp8-packed", fails_with="RuntimeError: .*conversion of the weights"),
+        ),
+        pytest.param(
+            _checkpoints.mxfp4, marks=pytest.mark.fix("mxfp4-packed", fails_with="assert .* < .*_bytes_on")
+        ),
     ],
 )
 def test_a_checkpoint_keeps_its_size_and_gives_the_cpus_logits(
@@ -46,7 +54,7 @@ def test_a_checkpoint_keeps_its_size_and_gives_the_cpus_logits(
     assert _bytes_on(device) - before < 1.2 * (tmp_path / "model.safetensors").stat().st_size
 
 
-@pytest.mark.fix("quantized-load-refusal")
+@pytest.mark.fix("quantized-load-refusal", fails_with="assert 'load_in_4bit=True' in ''")
 def test_a_format_without_kernels_is_refused_with_a_way_out(device: torch.device, tmp_path: Path) -> None:
     _tiny.needs_accelerator(device)
     pytest.importorskip("transformers", minversion="4.56")

@@ -23,21 +23,21 @@ def _assert_attends(package: str, top: str, call: str, device: torch.device, fol
     assert (importlib.util.find_spec(package) is not None) == was_installed
 
 
-@pytest.mark.fix("flash-attention-remote-code")
+@pytest.mark.fix("flash-attention-remote-code", fails_with="ImportError: .*flash_attn")
 def test_remote_code_can_import_flash_attn(device: torch.device, tmp_path: Path) -> None:
     _tiny.needs_accelerator(device)
     top = "from flash_attn import flash_attn_func"
     _assert_attends("flash_attn", top, "flash_attn_func(x, x, x, causal=True)", device, tmp_path)
 
 
-@pytest.mark.fix("remote-code-imports")
+@pytest.mark.fix("remote-code-imports", fails_with="ImportError: .*triton, xformers")
 def test_remote_code_can_import_xformers_and_triton(device: torch.device, tmp_path: Path) -> None:
     _tiny.needs_accelerator(device)
     call = "xops.memory_efficient_attention(x, x, x, xops.LowerTriangularMask())"
     _assert_attends("xformers", "import triton\nimport xformers.ops as xops", call, device, tmp_path)
 
 
-@pytest.mark.fix("remote-code-redirect")
+@pytest.mark.fix("remote-code-redirect", fails_with="Torch not compiled with CUDA")
 def test_remote_code_that_insists_on_cuda_gets_the_device(device: torch.device, tmp_path: Path) -> None:
     _tiny.needs_accelerator(device)
     forward = """

@@ -20,7 +20,7 @@ def old_trainers_can_resume(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
 
 
-@pytest.mark.fix("checkpoint-rng")
+@pytest.mark.fix("checkpoint-rng", fails_with="where False = <built-in method equal")
 @pytest.mark.parametrize("reentrant", [True, False], ids=["reentrant", "non-reentrant"])
 def test_checkpointing_recomputes_with_the_same_dropout(device: torch.device, reentrant: bool) -> None:
     def block(values: torch.Tensor) -> torch.Tensor:
@@ -45,12 +45,12 @@ def _resumed_and_unbroken(
     return _tiny.weights(resumed), _tiny.weights(unbroken)
 
 
-@pytest.mark.fix("trainer-resume-rng")
+@pytest.mark.fix("trainer-resume-rng", fails_with="where False = <built-in method equal")
 def test_trainer_resumes_bit_for_bit(device: torch.device, tmp_path: Path) -> None:
     assert torch.equal(*_resumed_and_unbroken(_tiny.gpt2, device, tmp_path))
 
 
-@pytest.mark.fix("trainer-resume-cards")
+@pytest.mark.fix("trainer-resume-cards", fails_with="where False = <built-in method equal")
 def test_trainer_resumes_bit_for_bit_on_two_cards(device: torch.device, tmp_path: Path) -> None:
     from accelerate import dispatch_model
 
@@ -64,7 +64,7 @@ def test_trainer_resumes_bit_for_bit_on_two_cards(device: torch.device, tmp_path
     assert torch.equal(*_resumed_and_unbroken(build, device, tmp_path))
 
 
-@pytest.mark.fix("accelerator-resume-rng")
+@pytest.mark.fix("accelerator-resume-rng", fails_with="where False = <built-in method equal", tox="line-m")
 def test_accelerator_restores_the_generator(device: torch.device, tmp_path: Path) -> None:
     accelerator = Accelerator(cpu=device.type == "cpu")
     assert accelerator.device.type == device.type
@@ -74,7 +74,7 @@ def test_accelerator_restores_the_generator(device: torch.device, tmp_path: Path
     assert torch.equal(torch.rand(8, device=device).cpu(), first)
 
 
-@pytest.mark.fix("synchronize-rng")
+@pytest.mark.fix("synchronize-rng", fails_with="ValueError: .*not a valid RNGType", tox="line-m")
 def test_the_device_can_be_named_in_rng_types(device: torch.device) -> None:
     _tiny.needs_accelerator(device)
     Accelerator()

@@ -61,13 +61,13 @@ def _syncs_a_token(model: Any, device: torch.device) -> float:
     return (counts[1] - counts[0]) / 6
 
 
-@pytest.mark.fix("experts-decoding")
+@pytest.mark.fix("experts-decoding", fails_with="assert .* <= .*_syncs_a_token")
 def test_experts_do_not_wait_while_decoding(device: torch.device) -> None:
     _needs(device, "mps", "mlu", transformers_from="5.27")
     assert _syncs_a_token(_experts(), device) <= _syncs_a_token(_tiny.llama(initializer_range=0.1), device)
 
 
-@pytest.mark.fix("experts-offsets")
+@pytest.mark.fix("experts-offsets", fails_with=r"assert \d+ <= .*_grouped_mm")
 @pytest.mark.parametrize("is_checkpointed", [False, True], ids=["plain", "checkpointed"])
 def test_experts_wait_once_a_layer_in_training(is_checkpointed: bool, device: torch.device) -> None:
     _needs(device, "mps", transformers_from="5.27", torch_from="2.9")
@@ -82,7 +82,7 @@ def test_experts_wait_once_a_layer_in_training(is_checkpointed: bool, device: to
     assert meter.costs.syncs.total() <= model.config.num_hidden_layers * (1 + is_checkpointed) + 1
 
 
-@pytest.mark.fix("experts-counting")
+@pytest.mark.fix("experts-counting", fails_with="assert 'histc' not in")
 def test_experts_count_without_a_histogram(device: torch.device) -> None:
     _needs(device, "mps", transformers_from="5.27")
     with Meter(device) as meter:
@@ -90,7 +90,7 @@ def test_experts_count_without_a_histogram(device: torch.device) -> None:
     assert "histc" not in meter.costs.operators
 
 
-@pytest.mark.fix("triangular-solve")
+@pytest.mark.fix("triangular-solve", fails_with="assert 'linalg_solve_triangular' not in")
 def test_a_delta_net_solves_by_products(device: torch.device) -> None:
     _needs(device, "mps", transformers_from="5.27")
     heads: dict[str, Any] = {
@@ -104,7 +104,7 @@ def test_a_delta_net_solves_by_products(device: torch.device) -> None:
     assert "linalg_solve_triangular" not in meter.costs.operators
 
 
-@pytest.mark.fix("bounded-graph-cache")
+@pytest.mark.fix("bounded-graph-cache", fails_with="assert 0 == True.*cache_flushes")
 @pytest.mark.parametrize("is_varied", [False, True])
 def test_graphs_are_dropped_only_when_shapes_pile_up(
     is_varied: bool, device: torch.device, tmp_path: Path

@@ -45,7 +45,7 @@ def _assert_trains_as(trainer: Any, loss: float, plain: Any) -> None:
     torch.testing.assert_close(_tiny.weights(trainer.model), _tiny.weights(plain.model), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.fix("activation-offloading")
+@pytest.mark.fix("activation-offloading", fails_with="AttributeError: .*'Stream'")
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_offloaded_activations_train_the_same(
     device: torch.device, tmp_path: Path, checkpointing: bool
@@ -57,7 +57,7 @@ def test_offloaded_activations_train_the_same(
     _assert_trains_as(trainer, trainer.train().training_loss, _trainer("SFT", _CPU, tmp_path))
 
 
-@pytest.mark.fix("liger-loss-tiles")
+@pytest.mark.fix("liger-loss-tiles", fails_with=r"assert \d+ <= .*\.elements")
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO"])
 def test_ligers_switch_keeps_the_tiles_small(device: torch.device, tmp_path: Path, kind: str) -> None:
     _tiny.needs_accelerator(device)
