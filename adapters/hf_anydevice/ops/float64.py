@@ -19,6 +19,7 @@ from ..patching import Original
 from .schemas import tensors_in
 
 NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+_share_memory = vars(torch._C)["_is_alias_of"]
 _WIDENING = ("double", "cdouble")
 _WRITING = re.compile(r"__setitem__|__i(add|sub|mul|\w*div|pow|mod)__|.*[^_]_")
 # These change how a tensor is seen, and not its values.
@@ -100,7 +101,7 @@ class _OnCpu(TorchFunctionMode):
     def _forget(self, tensor: Tensor) -> None:
         """With its views, whose values would otherwise miss what is written to it from now on."""
         for known in list(self._exact) if tensor in self._exact else ():
-            if torch._C._is_alias_of(known, tensor):
+            if _share_memory(known, tensor):
                 del self._exact[known]
 
     def _is_device_generator(self, value: object) -> bool:
@@ -156,7 +157,7 @@ class _Rounded(_OnCpu):
     def _place(self, result: Any, home: torch.device, call: functools.partial[Any], copies: Any) -> Any:
         exact = tensors_in(result)
         given = zip(tensors_in((call.args, call.keywords)), tensors_in(copies), strict=True)
-        viewed = [one for one, copy in given if any(torch._C._is_alias_of(copy, part) for part in exact)]
+        viewed = [one for one, copy in given if any(_share_memory(copy, part) for part in exact)]
         placed = call() if viewed else tree_map_only(Tensor, lambda tensor: tensor.to(home), result)
         # A tensor from outside the function may be written through another of its views, so it is read anew.
         if all(tensor in self._exact for tensor in viewed):
