@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,8 @@ def _with_lora(model: Any) -> Any:
     return model
 
 
-@pytest.mark.fix("quantized-load-device", "bitsandbytes-without-binary")
+@pytest.mark.fix("quantized-load-device", fails_with=r"assert {device\(type='cpu'\)} ==")
+@pytest.mark.fix("bitsandbytes-without-binary", fails_with="RuntimeError: .*conversion of the weights")
 @pytest.mark.parametrize("kind", _FORMATS)
 def test_a_model_loads_generates_and_loads_again(
     device: torch.device, tmp_path: Path, bitsandbytes: Any, kind: str
@@ -93,11 +95,23 @@ def test_a_script_that_counts_on_the_cpu_still_runs(
 ) -> None:
     if device.type == "cuda":
         pytest.skip("transformers itself chooses this device")
-    logits = _load(tmp_path, kind)(_tiny.tokens(2)).logits.detach()
-    _assert_near(logits, _logits(_load(tmp_path, kind, device_map="cpu")))
+    model, expected, tokens = _load(tmp_path, kind), _load(tmp_path, kind, device_map="cpu"), _tiny.tokens(2)
+    place = model.device
+    with torch.no_grad():
+        _assert_near(model(tokens).logits, _logits(expected))
+        embedded = model.get_input_embeddings()(tokens)
+        _assert_near(model(inputs_embeds=embedded).logits, _logits(expected))
+        _assert_near(model.model(tokens)[0], expected.model(tokens)[0])
+    for prompt in ({"input_ids": tokens}, {"inputs_embeds": embedded}):
+        assert model.generate(**prompt, max_new_tokens=2).device == _CPU
+    assert b"hf_anydevice" not in pickle.dumps(model)
+    loss = _with_lora(model)(tokens, labels=tokens).loss
+    loss.backward()
+    assert (loss.device, model.device) == (_CPU, place)
 
 
-@pytest.mark.fix("quantized-load-device", "quantized-load-refusal")
+@pytest.mark.fix("quantized-load-device")
+@pytest.mark.fix("quantized-load-refusal")
 def test_8_bits_without_float16_are_refused_or_announced(
     device: torch.device, tmp_path: Path, bitsandbytes: Any, caplog: Any
 ) -> None:
@@ -108,7 +122,7 @@ def test_8_bits_without_float16_are_refused_or_announced(
     assert _load(tmp_path, "int8").device == _CPU and "onto the CPU" in caplog.text
 
 
-@pytest.mark.fix("bitsandbytes-8bit-moves")
+@pytest.mark.fix("bitsandbytes-8bit-moves", fails_with=r"assert device\(type='cpu'\) ==")
 def test_an_8bit_model_moves_before_and_after_use(
     device: torch.device, tmp_path: Path, bitsandbytes: Any
 ) -> None:
@@ -141,7 +155,8 @@ def test_qlora_trains_resumes_and_merges(
     _assert_near(_logits(merged), _logits(expected_merged), 0.15)
 
 
-@pytest.mark.fix("bitsandbytes-kernels", "bitsandbytes-without-binary")
+@pytest.mark.fix("bitsandbytes-kernels", fails_with="NotImplementedError: .*optimizer_update")
+@pytest.mark.fix("bitsandbytes-without-binary", fails_with="RuntimeError: .*ROCm SETUP ERROR")
 @pytest.mark.parametrize(
     "name", ["AdamW8bit", "PagedAdamW8bit", "PagedAdamW32bit", "PagedLion8bit", "RMSprop8bit", "AdEMAMix8bit"]
 )
@@ -169,7 +184,7 @@ def test_an_optimizers_state_moves_to_and_from_the_cpu(
     assert "optimizer_update" not in said  # a fallback to the CPU names the operator
 
 
-@pytest.mark.fix("bitsandbytes-uncompiled")
+@pytest.mark.fix("bitsandbytes-uncompiled", fails_with=r"assert \d+ == \d+.* = len\(")
 def test_a_layer_does_not_try_the_compiler_at_every_call(device: torch.device, bitsandbytes: Any) -> None:
     attempts: list[None] = []
 
