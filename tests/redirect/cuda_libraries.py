@@ -9,6 +9,8 @@ import tokenizers
 import torch
 import transformers
 
+from anydevice_conformance.suites.fixes import _remote
+
 TRUE = os.environ["HF_ANYDEVICE_SIMULATE"].partition(",")[0]
 
 
@@ -79,3 +81,30 @@ def test_safetensors(folder):
     assert all(weight.device.type == TRUE for weight in safetensors.torch.load_file(file, "cuda").values())
     with safetensors.safe_open(file, "pt", device="cuda:0") as weights:
         assert weights.get_tensor(weights.keys()[0]).device.type == TRUE
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "assert x.is_cuda and x.ndim == 1",
+        "assert x.device.type == 'cuda', 'needs a GPU'",
+        "kind = x.device.type\nassert kind in ('cuda', 'xpu')",
+        "assert x.device == torch.device('cuda:0')",
+        "assert str(x.device).startswith('cuda')",
+        "if not torch.cuda.is_available() or x.device.type != 'cuda':\n    raise RuntimeError('needs a GPU')",
+        "if x.device.type == 'cuda':\n    pass\nelse:\n    raise RuntimeError('needs a GPU')",
+    ],
+)
+def test_remote_codes_check_for_cuda_accepts_the_device_and_not_the_cpu(check, tmp_path):
+    remote = _remote.model(tmp_path, forward=f"{check}\nreturn 1")
+    assert remote(torch.ones(1).cuda()) == 1
+    with pytest.raises((AssertionError, RuntimeError)):
+        remote(torch.ones(1))
+
+
+def test_remote_code_finds_flash_attn_and_cudas_autocast(tmp_path):
+    top = "try:\n    import flash_attn\nexcept ImportError:\n    flash_attn = None"
+    forward = "assert flash_attn\nwith torch.autocast('cuda'):\n    return x @ x.type(torch.cuda.FloatTensor)"
+    has_autocast = torch.amp.autocast_mode.is_autocast_available(TRUE)
+    output = _remote.model(tmp_path, top, forward)(torch.ones(2, 2).cuda())
+    assert output.dtype == (torch.float16 if has_autocast else torch.float32)

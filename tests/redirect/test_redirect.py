@@ -10,10 +10,11 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.parametrize("device", ["mps,memory=256MiB", "mlu,memory=256MiB,devices=2"])
-def test_cuda_code(device):
+def test_cuda_code(device, tmp_path):
     cases = HERE / "cuda_libraries.py", HERE / "cuda_runtime.py", HERE / "cuda_torch.py"
     options = "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"
-    finished = run("-m", "pytest", *options, *cases, simulate=device, HF_ANYDEVICE_REDIRECT="1")
+    variables = {"HF_ANYDEVICE_REDIRECT": "1", "HF_MODULES_CACHE": str(tmp_path)}
+    finished = run("-m", "pytest", *options, *cases, simulate=device, **variables)
     assert "not redirected" not in finished.stderr
 
 

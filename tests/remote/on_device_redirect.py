@@ -1,4 +1,4 @@
-"""What remote code demands of CUDA. test_remote.py runs this on a simulated device."""
+"""Remote code's calls to CUDA. test_remote.py runs this on a simulated device."""
 
 import copy
 import inspect
@@ -35,8 +35,10 @@ X = torch.arange(4.0)
             return x
             """,
         ),
-        ("", "return x.to('cuda' if torch.cuda.is_available() else 'cpu')"),
-        ("", "if torch.cuda.is_available():\n    x = x.cuda()\nreturn x"),
+        ("", "with torch.device('cuda'):\n    return torch.arange(4.0)"),
+        ("", "options = {'device': 'cuda'}\nreturn torch.arange(4.0, **options)"),
+        ("", "return x.new_tensor([0, 1, 2, 3], device='cuda')"),
+        ("", "torch.cuda.initial_seed()\nreturn x.cuda()"),
         (
             "",
             "x = x.clone()\nx = x.to(self.device, non_blocking=True)\nreturn x",
@@ -48,24 +50,9 @@ def test_it_reaches_the_device(top, forward, device, tmp_path):
     assert (output.device, output.tolist()) == (device, X.tolist())
 
 
-@pytest.mark.parametrize(
-    "demand",
-    [
-        "assert x.is_cuda and x.ndim == 1",
-        "assert x.device.type == 'cuda', 'needs a GPU'",
-        "kind = x.device.type\nassert kind in ('cuda', 'xpu')",
-        "assert x.device == torch.device('cuda:0')",
-        "assert str(x.device).startswith('cuda')",
-        "assert all(part.is_cuda for part in (x, x))",
-        "if not torch.cuda.is_available() or not x.is_cuda:\n    raise RuntimeError('needs a GPU')",
-        "if x.device.type == 'cuda':\n    pass\nelse:\n    raise RuntimeError('needs a GPU')",
-    ],
-)
-def test_a_demand_is_met_by_the_device_and_not_by_the_cpu(demand, device, tmp_path):
-    remote = model(tmp_path, forward=f"{demand}\nreturn 1")
-    assert remote(X.to(device)) == 1
-    with pytest.raises((AssertionError, RuntimeError)):
-        remote(X)
+def test_an_assertion_gets_the_true_answer(device, tmp_path):
+    with pytest.raises(AssertionError, match="needs a GPU"):
+        model(tmp_path, forward="assert x.device.type == 'cuda', 'needs a GPU'")(X.to(device))
 
 
 @pytest.mark.parametrize(
@@ -78,18 +65,24 @@ def test_a_demand_is_met_by_the_device_and_not_by_the_cpu(demand, device, tmp_pa
         "assert not x.is_cuda\nreturn 'plain'",
         "try:\n    torch.cuda.get_device_capability()\nexcept Exception:\n    return 'plain'",
         "return {'cpu': 'plain'}[x.to('cuda' if torch.cuda.is_available() else 'cpu').device.type]",
+        "card = torch.device('cuda:0')\nreturn 'fused' if x.device == card else 'plain'",
+        "return 'fused' if isinstance(x, torch.cuda.FloatTensor) else 'plain'",
+        "def pick(device):\n    return {'cuda': 'plain'}[device]\nreturn pick(device='cuda')",
+        "return 'fused' if torch.amp.GradScaler(device='cuda').is_enabled() else 'plain'",
+        "return 'fused' if torch.cuda.memory_allocated() or torch.cuda.get_rng_state_all() else 'plain'",
         "with torch.autocast('cuda'):\n    return {torch.float32: 'plain'}[(x[None] @ x[:, None]).dtype]",
     ],
 )
-def test_code_with_a_fallback_keeps_it(forward, device, tmp_path):
-    assert model(tmp_path, forward=forward)(X.to(device)) == "plain"
+@pytest.mark.parametrize("top", ["", "def never_called(x):\n    return x.cuda()"])
+def test_code_with_a_fallback_keeps_it(top, forward, device, tmp_path):
+    assert model(tmp_path, top, forward).to(device)(X.to(device)) == "plain"
 
 
 @pytest.mark.parametrize("region", ["torch.autocast('cuda', torch.float16)", "torch.cuda.amp.autocast()"])
-@pytest.mark.parametrize(("demand", "dtype"), [("assert x.is_cuda", torch.float32), ("", torch.float16)])
-def test_autocast_follows_a_model_that_needs_it(region, demand, dtype, device, tmp_path):
-    remote = model(tmp_path, forward=f"{demand}\nwith {region}:\n    return x[None] @ x[:, None]")
-    assert remote.to(device, dtype)(X.to(device)).dtype == torch.float16
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_cuda_autocast_stays_off_beside_a_call_that_is_served(region, dtype, device, tmp_path):
+    remote = model(tmp_path, forward=f"x = x.cuda()\nwith {region}:\n    return x[None] @ x[:, None]")
+    assert remote.to(device, dtype)(X.to(dtype)).dtype == dtype
 
 
 def test_the_script_and_torch_are_left_alone(device, tmp_path):
@@ -102,7 +95,7 @@ def test_the_script_and_torch_are_left_alone(device, tmp_path):
 
 
 def test_it_compiles_whole_copies_and_saves_its_code_unchanged(device, tmp_path):
-    forward = "assert x.is_cuda\nreturn (x.cuda() + torch.ones(4, device='cuda')) * self.scale"
+    forward = "return (x.cuda() + torch.ones(4, **{'device': 'cuda'})).to(x.device) * self.scale"
     remote = copy.deepcopy(model(tmp_path, forward=forward).to(device))
     compiled = torch.compile(remote, backend="aot_eager", fullgraph=True)
     assert compiled(X.to(device)).tolist() == (X + 1).tolist()

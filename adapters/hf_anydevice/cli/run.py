@@ -1,4 +1,4 @@
-"""`hf-anydevice run`: CUDA-only code on this machine's device, why it is slow, and which kernel is wrong."""
+"""`hf-anydevice run`: runs CUDA-only code on this machine's device, and can profile or verify it."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _verify(command: list[str], environment: dict[str, str], keep_data: bool) -> int:
-    """This process stays, because any of the script's may find a fault, and none should fail for it."""
+    """A process of the script that finds a fault goes on. This one sets the exit status at the end."""
     with tempfile.TemporaryDirectory(prefix="hf-anydevice-") as folder:
         request = verifier.Request(os.getpid(), str(Path.cwd()), keep_data, str(Path(folder, "fault")))
         status = _wait_for(command, {**environment, VERIFIER_REQUEST: request.dumps()})
@@ -73,7 +73,7 @@ def _wait_for(command: list[str], environment: dict[str, str]) -> int:
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), lambda number, _: child.send_signal(number))
         status = child.wait()
-    return status if status >= 0 else 128 - status  # as a shell tells of a signal
+    return status if status >= 0 else 128 - status  # as a shell reports a signal
 
 
 def _check_script(script: str) -> None:

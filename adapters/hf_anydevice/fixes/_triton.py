@@ -1,4 +1,4 @@
-"""Whether a package of Triton kernels can run, in which case it wins over anything of ours."""
+"""Tells whether a package of Triton kernels can run on this device. If it can, our fixes leave it alone."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""Modules that answer to the names of NVIDIA's packages. Whoever asks for them decides who may import them.
+"""Substitute packages: plain PyTorch under the names of packages that exist only for NVIDIA GPUs.
 
-Each package has a module here, whose `CONTENTS` holds what is served under each dotted name.
+Each has a module here, whose `CONTENTS` lists what can be imported from each of its dotted names.
 """
 
 from __future__ import annotations
@@ -17,22 +17,18 @@ PACKAGES = ("flash_attn", "triton", "xformers", "mamba_ssm", "causal_conv1d", "a
 _SERVED_BY = {"causal_conv1d": "mamba_ssm"}
 
 
-def modules(package: str, with_placeholders: bool = False) -> dict[str, ModuleType]:
-    """Each module under its dotted name. None is put in `sys.modules`.
-
-    With placeholders every name exists, and one that has no equal here fails when it is called.
-    """
-    return _made(package, with_placeholders)
-
-
 @functools.cache
-def _made(package: str, with_placeholders: bool) -> dict[str, ModuleType]:
+def modules(package: str, with_placeholders: bool = False) -> dict[str, ModuleType]:
+    """The modules of a substitute package, by dotted name. None of them is put in `sys.modules`.
+
+    With placeholders any name can be imported, and one that we do not provide raises when it is called.
+    """
     contents = importlib.import_module(f"{__name__}.{_SERVED_BY.get(package, package)}").CONTENTS
     made: dict[str, ModuleType] = {}
 
     def make(name: str) -> ModuleType:
         if name not in made:
-            module = made[name] = ModuleType(name, "Served by hf-anydevice.")
+            module = made[name] = ModuleType(name, "A substitute package from hf-anydevice.")
             module.__spec__ = ModuleSpec(name, None, is_package=True)
             vars(module).update(contents.get(name, {}), __path__=[])
             if with_placeholders:
@@ -50,7 +46,7 @@ def _made(package: str, with_placeholders: bool) -> dict[str, ModuleType]:
 
 def refuse(what: str) -> NoReturn:
     raise NeedsNvidia(
-        f"{what} runs only on NVIDIA GPUs, and hf-anydevice has no equal for it. "
+        f"{what} runs only on NVIDIA GPUs, and hf-anydevice has no substitute for it. "
         "Look for a setting of this model, or a revision, that uses plain PyTorch."
     )
 

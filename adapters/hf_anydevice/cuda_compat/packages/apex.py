@@ -1,4 +1,4 @@
-"""apex's norms."""
+"""The layer norms and RMS norms of apex."""
 
 from __future__ import annotations
 
@@ -8,18 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.autocast import autocast
 from ._norms import Norm, normalized
 
 
-def _over(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float, is_rms: bool) -> Tensor:
+def _norm(
+    x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float, is_rms: bool, is_mixed: bool = False
+) -> Tensor:
+    if not x.is_cpu:  # on a GPU, apex casts all three to the dtype of autocast
+        x, weight, bias = (None if part is None else autocast(part) for part in (x, weight, bias))  # type: ignore[assignment]
     flat_weight, flat_bias = (None if part is None else part.flatten() for part in (weight, bias))
-    return normalized(x.flatten(-len(shape)), flat_weight, flat_bias, eps, is_rms).view_as(x)
+    out = normalized(x.flatten(-len(shape)), flat_weight, flat_bias, eps, is_rms).view_as(x)
+    return out.to(weight.dtype if is_mixed and weight is not None else x.dtype)
 
 
 def fused_rms_norm_affine(
     input: Tensor, weight: Tensor, normalized_shape: Any, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    return _over(input, normalized_shape, weight, None, eps, True).to(input.dtype)
+    return _norm(input, normalized_shape, weight, None, eps, is_rms=True)
 
 
 def fused_layer_norm_affine(
@@ -30,7 +36,7 @@ def fused_layer_norm_affine(
     eps: float = 1e-6,
     memory_efficient: bool = False,
 ) -> Tensor:
-    return _over(input, normalized_shape, weight, bias, eps, False).to(input.dtype)
+    return _norm(input, normalized_shape, weight, bias, eps, is_rms=False)
 
 
 class FusedRMSNorm(Norm):
@@ -49,8 +55,9 @@ class FusedRMSNorm(Norm):
         self.normalized_shape, self.elementwise_affine = shape, elementwise_affine
 
     def forward(self, input: Tensor) -> Tensor:
-        out = _over(input, self.normalized_shape, self.weight, self.bias, self.eps, self.is_rms)
-        return out.to(self.weight.dtype if self.is_mixed and self.weight is not None else input.dtype)
+        return _norm(
+            input, self.normalized_shape, self.weight, self.bias, self.eps, self.is_rms, self.is_mixed
+        )
 
 
 class FusedLayerNorm(FusedRMSNorm):

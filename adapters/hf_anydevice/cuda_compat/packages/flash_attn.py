@@ -10,8 +10,7 @@ from torch import Tensor
 from ... import attention
 from ...attention import bert_padding
 from ...attention._rotary import apply_rotary_emb
-from . import _residual_norms, _rotary, refuse
-from ._norms import widened
+from . import _norms, _rotary, refuse
 
 # The release whose signatures and semantics these are.
 VERSION = "2.8.3"
@@ -31,7 +30,7 @@ def cross_entropy_loss(
     """Each token's loss, and the part of it that punishes large logits."""
     if process_group is not None:
         refuse("flash_attn's loss over a vocabulary that is split between cards")
-    logits = widened(logits) if logit_scale == 1 else widened(logits) * logit_scale
+    logits = _norms.widened(logits) if logit_scale == 1 else _norms.widened(logits) * logit_scale
     losses = torch.nn.functional.cross_entropy(
         logits, labels.long(), ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing
     )
@@ -78,9 +77,9 @@ CONTENTS: dict[str, dict[str, object]] = {
     "flash_attn.layers.rotary": _named(_rotary, *_TURNING)
     | dict.fromkeys(("apply_rotary_emb", "apply_rotary_emb_func"), apply_rotary_emb),
     "flash_attn.losses.cross_entropy": {"CrossEntropyLoss": CrossEntropyLoss},
-    "flash_attn.ops.layer_norm": _residual_norms.LAYER,
-    "flash_attn.ops.rms_norm": _residual_norms.RMS,
+    "flash_attn.ops.layer_norm": _norms.LAYER,
+    "flash_attn.ops.rms_norm": _norms.RMS,
     "flash_attn.ops.triton.cross_entropy": {"cross_entropy_loss": cross_entropy_loss},
-    "flash_attn.ops.triton.layer_norm": _residual_norms.TRITON,
+    "flash_attn.ops.triton.layer_norm": _norms.TRITON,
     "flash_attn.ops.triton.rotary": _named(_rotary, "apply_rotary"),
 }

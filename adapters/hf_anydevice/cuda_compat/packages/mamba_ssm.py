@@ -1,4 +1,4 @@
-"""The gated norms of mamba_ssm. Its scans, and the convolution that goes with them, only load."""
+"""The gated norms of mamba_ssm. Its scans and causal_conv1d can be imported, but raise when called."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import silu
 
-from . import _residual_norms
+from . import _norms
 from ._norms import Norm, normalized, widened
 
 
@@ -58,7 +58,7 @@ CONTENTS: dict[str, dict[str, object]] = {
         "rmsnorm_fn": functools.partial(layernorm_fn, is_rms_norm=True),
     },
     # It has a copy of flash_attn's, which older releases spell without the underscore.
-    "mamba_ssm.ops.triton.layer_norm": _residual_norms.TRITON,
-    "mamba_ssm.ops.triton.layernorm": _residual_norms.TRITON,
+    "mamba_ssm.ops.triton.layer_norm": _norms.TRITON,
+    "mamba_ssm.ops.triton.layernorm": _norms.TRITON,
     "causal_conv1d": {"__version__": "1.5.0"},
 }

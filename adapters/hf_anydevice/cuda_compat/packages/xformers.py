@@ -20,7 +20,7 @@ class AttentionBias:
 
 
 class LowerTriangularMask(AttentionBias):
-    """The first query sees the first key, whatever their numbers."""
+    """A causal mask in which the first query sees only the first key, however many keys there are."""
 
     def __init__(self, device: Any = None) -> None:
         pass
@@ -38,14 +38,14 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
 
 
 class LowerTriangularFromBottomRightMask(AttentionBias):
-    """The last query sees the last key."""
+    """A causal mask in which the last query sees all the keys."""
 
 
 @dataclasses.dataclass
 class BlockDiagonalMask(AttentionBias):
     _queries: list[int]
     _keys: list[int]
-    # Of the tensors that were joined, so that `split` can give them back.
+    # The batch size of each tensor that was joined, so that `split` can give them back.
     _batch_sizes: list[int] | None = None
 
     @classmethod
@@ -89,7 +89,7 @@ def memory_efficient_attention(
     op: Any = None,
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Between the tokens and the features there may be no dimension, the heads, or groups and heads."""
+    """Inputs are (batch, tokens, size), with optional dimensions for groups and heads before the size."""
     q, k, v = (
         part.expand(*part.shape[:2], *query.shape[2:-1], -1).reshape(*part.shape[:2], -1, part.shape[-1])
         for part in (query, key, value)
@@ -114,9 +114,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Any, p: float, scale: float |
         seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(shift)
         mask, is_causal = seen if mask is None else mask.masked_fill(~seen, -torch.inf), False
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-    return nn.functional.scaled_dot_product_attention(q, k, v, mask, p, is_causal, scale=scale).transpose(
-        1, 2
-    )
+    out = nn.functional.scaled_dot_product_attention(q, k, v, mask, p, is_causal, scale=scale)
+    return out.transpose(1, 2)
 
 
 def _attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, blocks: Any, p: float, scale: float | None) -> Tensor:
@@ -170,10 +169,6 @@ class SwiGLU(nn.Module):
         return self.w3(nn.functional.silu(gate) * values)
 
 
-def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
-    return x.unbind(dim)
-
-
 _MASKS: dict[str, object] = {
     name: value
     for name, value in list(vars().items())
@@ -186,7 +181,7 @@ _ATTENTION = _MASKS | {
 _SWIGLU: dict[str, object] = {"SwiGLU": SwiGLU, "swiglu": swiglu}
 CONTENTS: dict[str, dict[str, object]] = {
     "xformers": {"__version__": "0.0.28"},
-    "xformers.ops": _ATTENTION | _SWIGLU | {"unbind": unbind},
+    "xformers.ops": _ATTENTION | _SWIGLU | {"unbind": torch.unbind},
     "xformers.ops.fmha": _ATTENTION,
     "xformers.ops.fmha.attn_bias": _MASKS,
     "xformers.ops.swiglu_op": _SWIGLU,

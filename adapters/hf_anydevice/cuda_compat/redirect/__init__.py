@@ -1,8 +1,8 @@
-"""Runs code written for NVIDIA on this machine's device. Nothing here is public API.
+"""The redirect of `hf-anydevice run`: a script's CUDA calls go to this machine's device.
 
-Two rules cover it. A CUDA *device argument* is translated whoever passes it on, since a library has one only
-because the script gave it. A *question* (`torch.cuda.is_available()`, `is_cuda`) is answered by who asks: the
-script hears CUDA, and the libraries, which pick their kernels by the answer, hear the truth.
+A device argument such as "cuda:0" is translated for every caller, since a library has one only because the
+script passed it. A question such as `torch.cuda.is_available()` is answered with yes for the script, and
+truly for the libraries, which choose their kernels by the answer.
 """
 
 from __future__ import annotations
@@ -19,9 +19,7 @@ if TYPE_CHECKING:
     from ...backends import Backend
     from ._devices import Devices
 
-__all__ = ["WAITS_FOR", "on_import", "start", "stop"]
-
-# The modules that `on_import` wants to hear of.
+# The modules whose import must be reported to `on_import`.
 WAITS_FOR = frozenset(_libraries.ADAPTERS)
 
 
@@ -29,19 +27,16 @@ class _Redirect:
     def __init__(self, backend: Backend | None) -> None:
         self.backend = backend
         self.devices: Devices | None = None
-        self.patchers: list[Patcher] = []
-        self.adapted: set[str] = set()
+        self.patchers: dict[str, Patcher] = {}
 
     def apply(self, what: str, install: Callable[..., None], *arguments: object) -> None:
-        """A part that does not fit this release is taken back whole; the others go on."""
-        patch = Patcher()
+        """A part that fails on this release of a library is undone. The other parts stay."""
+        patch = self.patchers[what] = Patcher()
         try:
             install(*arguments, patch)
         except Exception as error:
             patch.undo()
             warn_once(f"CUDA calls in {what} are not redirected ({type(error).__name__}: {error}).")
-        else:
-            self.patchers.append(patch)
 
 
 _current: _Redirect | None = None
@@ -72,10 +67,7 @@ def start(backend: Backend | None) -> None:
 
 def on_import(module: str) -> None:
     redirect = _current
-    if redirect is None or redirect.devices is None:
-        return
-    if module in WAITS_FOR and module not in redirect.adapted:
-        redirect.adapted.add(module)
+    if redirect and redirect.devices and module in WAITS_FOR and module not in redirect.patchers:
         redirect.apply(module, _libraries.ADAPTERS[module], sys.modules[module], redirect.devices)
 
 
@@ -83,7 +75,7 @@ def stop() -> None:
     global _current
     redirect, _current = _current, None
     if redirect is not None:
-        for patch in reversed(redirect.patchers):
+        for patch in reversed(redirect.patchers.values()):
             patch.undo()
         if redirect.devices is not None:
             redirect.devices.stop_translating()

@@ -1,4 +1,4 @@
-"""Loads what was saved on CUDA, or is mapped to it. What is saved here carries the true device's tag."""
+"""Loads checkpoints that were saved on CUDA, or are mapped to it, onto this machine's device."""
 
 from __future__ import annotations
 

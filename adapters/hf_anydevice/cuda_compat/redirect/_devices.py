@@ -48,7 +48,7 @@ class Devices:
         return true
 
     def stop_translating(self) -> None:
-        """For wrappers that someone still holds."""
+        """Switches off the wrappers that the program still holds after `deactivate()`."""
         self._is_translating = False
         self.known.clear()
 
@@ -62,7 +62,7 @@ class Devices:
 
     @property
     def have_streams(self) -> bool:
-        """Such as CUDA's. Those that MPS has from torch 2.15 take no card and no priority."""
+        """Whether they work like CUDA's. Those that MPS has from torch 2.15 take no card and no priority."""
         return hasattr(self.backend.module, "Stream") and hasattr(self.backend.module, "set_device")
 
     @functools.cached_property
@@ -96,6 +96,9 @@ class Devices:
             return argument
         return str(self[argument]) if isinstance(argument, str) else self[argument]
 
+    def each_like(self, cards: Any) -> Any:
+        return cards and [self.like(card) for card in cards]
+
     def kind(self, device_type: Any) -> Any:
         """For `device_type` arguments, where no card need exist."""
         return self.type if self.is_cuda(device_type) else device_type
@@ -121,6 +124,15 @@ class Devices:
             )
 
 
+class CudaFunctions:
+    """Each public method of a subclass takes the place of the `torch.cuda` function of the same name."""
+
+    def __init__(self, devices: Devices) -> None:
+        self._devices = devices
+        self._backend = devices.backend
+        self._module = devices.backend.module
+
+
 def rewrite_arguments(patch: Patcher, owner: object, name: str, **rewrites: Callable[[Any], Any]) -> None:
     """Pass the named arguments of a Python function through `rewrites`, by position or by keyword."""
     function = inspect.getattr_static(owner, name)
@@ -138,20 +150,20 @@ def rewrite_arguments(patch: Patcher, owner: object, name: str, **rewrites: Call
 
 
 def accepting_cuda(real: Any, devices: Devices) -> type:
-    """A stand-in for a class whose first argument is a device. It makes and recognises true instances."""
+    """Wraps a class whose first argument is a device. Its instances are those of the real class."""
 
     class Delegating(type(real)):  # type: ignore[misc]
         def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, real) if cls is stand_in else cls in type(instance).__mro__
+            return isinstance(instance, real) if cls is wrapper else cls in type(instance).__mro__
 
         def __call__(cls, *arguments: Any, **options: Any) -> Any:
             if arguments:
                 arguments = (devices.like(arguments[0]), *arguments[1:])
             elif "device" in options:
                 options["device"] = devices.like(options["device"])
-            return real(*arguments, **options) if cls is stand_in else super().__call__(*arguments, **options)
+            return real(*arguments, **options) if cls is wrapper else super().__call__(*arguments, **options)
 
-    stand_in: type = Delegating(
+    wrapper: type = Delegating(
         real.__name__, (real,), {"__module__": real.__module__, "__doc__": real.__doc__}
     )
-    return stand_in
+    return wrapper

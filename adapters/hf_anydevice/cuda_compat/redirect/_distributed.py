@@ -1,4 +1,4 @@
-"""`nccl`, DistributedDataParallel and DataParallel."""
+"""Redirects the `nccl` backend, DistributedDataParallel and DataParallel."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 from ..._messages import warn_once
+from ..._releases import is_older
 from ...patching import Original, Patcher
 from ._callers import called_by_script, show
 from ._devices import Devices, rewrite_arguments
@@ -22,13 +23,8 @@ def install(devices: Devices, patch: Patcher) -> None:
     if not dist.is_available():
         return
     _replace_nccl(devices, patch)
-    rewrite_arguments(
-        patch,
-        DistributedDataParallel,
-        "__init__",
-        device_ids=lambda cards: cards and [devices.like(card) for card in cards],
-        output_device=devices.like,
-    )
+    translations = {"device_ids": devices.each_like, "output_device": devices.like}
+    rewrite_arguments(patch, DistributedDataParallel, "__init__", **translations)
     if not devices.have_streams:
 
         @patch.around(DistributedDataParallel, "__init__")
@@ -50,11 +46,6 @@ def _replace_nccl(devices: Devices, patch: Patcher) -> None:
             return _staged_group.register(devices.type, patch)
         return re.sub(r"\bnccl\b", own, re.sub(r"\bcuda\b", devices.type, backend.lower()))
 
-    def translate_card(card: Any) -> Any:
-        true = devices[card]
-        # A group that works on the host is bound to no card, and before 2.7 torch binds only to CUDA's.
-        return true if own and torch.__version__ >= "2.7" else None
-
     rewrite_arguments(patch, dist, "init_process_group", backend=translate)
     rewrite_arguments(patch, dist, "new_group", backend=translate)
     rewrite_arguments(patch, dist.device_mesh, "init_device_mesh", device_type=devices.kind)
@@ -65,18 +56,20 @@ def _replace_nccl(devices: Devices, patch: Patcher) -> None:
         if devices.count and (backend is None or (backend == "gloo" and own is None)):
             backend = "cpu:gloo,cuda:nccl"
         if "device_id" in options:
-            options["device_id"] = translate_card(options["device_id"])
+            card = devices[options["device_id"]]
+            # A group that works on the host is bound to no card, and before 2.7 torch binds only to CUDA's.
+            options["device_id"] = card if own and not is_older("torch", "2.7") else None
         stock_init(backend, *arguments, **options)
 
     def get_backend(group: Any = None) -> str:
         return dist.Backend.NCCL if (true := stock_name(group)) == name else true
 
-    stand_ins = {
+    redirects = {
         "get_backend": get_backend,
         "init_process_group": init_process_group,
         "is_nccl_available": lambda: True,
     }
-    show(dist, stand_ins, patch)
+    show(dist, redirects, patch)
 
 
 def _run_data_parallel_on_one_card(devices: Devices, patch: Patcher) -> None:

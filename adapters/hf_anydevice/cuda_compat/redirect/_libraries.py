@@ -1,4 +1,4 @@
-"""Arguments that a library reads by itself, where it would act on "cuda" before any tensor moves."""
+"""Translates the device arguments that a library reads by itself, before any tensor is moved."""
 
 from __future__ import annotations
 
@@ -41,9 +41,8 @@ def _adapt_compiler(module: ModuleType, devices: Devices, patch: Patcher) -> Non
         if owner is not tensor:
             module.allow_in_graph(wrapper)
     # The tensors that it traces with have a `cuda` of their own.
-    patch.set(
-        importlib.import_module("torch._subclasses.functional_tensor").FunctionalTensor, "cuda", tensor.cuda
-    )
+    functional = importlib.import_module("torch._subclasses.functional_tensor")
+    patch.set(functional.FunctionalTensor, "cuda", tensor.cuda)
 
 
 ADAPTERS: dict[str, _Adapter] = {
@@ -58,9 +57,7 @@ ADAPTERS: dict[str, _Adapter] = {
     "peft.peft_model": _translating("PeftModel.from_pretrained", "PeftModel.load_adapter"),
     "safetensors.torch": _translating("load_file"),
     "torch._dynamo": _adapt_compiler,
-    "torch.utils.cpp_extension": lambda module, devices, patch: refuse_cuda_sources(
-        module, devices.type, patch
-    ),
+    "torch.utils.cpp_extension": refuse_cuda_sources,
     "transformers.modeling_utils": _translating("PreTrainedModel.from_pretrained"),
     "transformers.pipelines.base": _translating("Pipeline.__init__"),
 }

@@ -11,17 +11,10 @@ from ..._messages import warn_once
 from ...backends import Backend
 from ...patching import Original, Patcher
 from ._callers import called_by_script, show
-from ._devices import Devices
+from ._devices import CudaFunctions
 
 
-class Memory:
-    """Each public name stands in for the function of that name."""
-
-    def __init__(self, devices: Devices) -> None:
-        self._devices = devices
-        self._backend = devices.backend
-        self._module = devices.backend.module
-
+class Memory(CudaFunctions):
     def empty_cache(self) -> None:
         if self._devices.count:
             self._backend.empty_cache()
@@ -40,11 +33,10 @@ class Memory:
         return self._figure("memory_reserved", device, held)
 
     def max_memory_reserved(self, device: Any = None) -> int:
-        return self._figure(
-            "max_memory_reserved",
-            device,
-            lambda: max(self.memory_reserved(device), self.max_memory_allocated(device)),
-        )
+        def estimate() -> int:
+            return max(self.memory_reserved(device), self.max_memory_allocated(device))
+
+        return self._figure("max_memory_reserved", device, estimate)
 
     def reset_peak_memory_stats(self, device: Any = None) -> None:
         card = self._devices.card(device)

@@ -1,4 +1,4 @@
-"""Packages that exist for NVIDIA alone: flash_attn gets a stand-in, and the others fail with the cause."""
+"""Packages that need an NVIDIA GPU. flash_attn gets a substitute, and the others an error that says why."""
 
 from __future__ import annotations
 
@@ -6,36 +6,26 @@ import atexit
 import importlib
 import re
 import sys
-import traceback
-from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import NeedsNvidia, warn
 from ...patching import Original, Patcher
-from ..packages import modules as substitutes
+from .. import packages
+from ._callers import called_by_import, packages_in_traceback
 
 if TYPE_CHECKING:
     from ...backends import Backend
+    from ._devices import Devices
 
 _KERNEL_PACKAGES = (
-    *(
-        "apex",
-        "causal_conv1d",
-        "cupy",
-        "flash_attn_2_cuda",
-        "flash_attn_interface",
-        "flashinfer",
-        "mamba_ssm",
-    ),
-    *("pycuda", "tensorrt", "transformer_engine", "triton", "xformers"),
+    *packages.PACKAGES[1:],
+    *("flash_attn_2_cuda", "flash_attn_interface", "flashinfer"),
+    *("cupy", "pycuda", "tensorrt", "transformer_engine"),
 )
 _ADVICE = "Look for an option of the script that uses plain PyTorch instead."
-_SIGNS_OF_CUDA = re.compile(
-    r"lib(cuda|cudart|nvidia)|CUDA_HOME|nvcc|active drivers|NVIDIA driver", re.IGNORECASE
-)
-
+_SIGNS_OF_CUDA = re.compile(r"(?i)lib(cuda|nvidia)|CUDA_HOME|nvcc|active drivers|NVIDIA driver")
 _REACHED_CUDA = re.compile(r"from the 'CUDA' backend|not linked with support for cuda|without ATen_cuda")
 
 
@@ -57,23 +47,20 @@ def install(backend: Backend | None, patch: Patcher) -> None:
 
 
 class _LastResort:
-    """Comes after every other finder, so a package that is installed always wins."""
+    """An import finder that comes after all the others, so a package that is installed always wins."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._served: list[str] = []
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         package = name.partition(".")[0]
         is_ours = package == "flash_attn" and (name == package or package in self._served)
-        if is_ours and name in substitutes(package):
+        if is_ours and name in packages.modules(package):
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         # `find_spec`, with which libraries test for a package, must go on saying no.
-        is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
-        has_own_builds = self._backend.poses_as_cuda
-        if is_import and (package in self._served or (name in _KERNEL_PACKAGES and not has_own_builds)):
+        is_hopeless = name in _KERNEL_PACKAGES and not self._backend.poses_as_cuda  # ROCm has its own builds
+        if (is_hopeless or package in self._served) and called_by_import():
             raise ModuleNotFoundError(
                 f"No module named {name!r}. Its kernels are written for NVIDIA GPUs, so hf-anydevice "
                 f"cannot run them on {self._backend.name}. {_ADVICE}",
@@ -83,7 +70,7 @@ class _LastResort:
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         self._served.append(spec.name)
-        return substitutes("flash_attn")[spec.name]
+        return packages.modules("flash_attn")[spec.name]
 
     def exec_module(self, module: ModuleType) -> None:
         pass
@@ -94,11 +81,11 @@ class _LastResort:
             sys.modules.pop(name, None)
 
 
-def refuse_cuda_sources(extensions: ModuleType, device_type: str, patch: Patcher) -> None:
+def refuse_cuda_sources(extensions: ModuleType, devices: Devices, patch: Patcher) -> None:
     """`torch.utils.cpp_extension` would ask for CUDA_HOME, as if installing the toolkit could help."""
 
     def refuse(name: str) -> NeedsNvidia:
-        return NeedsNvidia(f"{name!r} is a custom CUDA kernel, which cannot run on {device_type}. {_ADVICE}")
+        return NeedsNvidia(f"{name!r} is a custom CUDA kernel, which cannot run on {devices.type}. {_ADVICE}")
 
     @patch.around(extensions, "load")
     def load(original: Original, name: str, sources: Any, *arguments: Any, **options: Any) -> Any:
@@ -121,7 +108,7 @@ def refuse_cuda_sources(extensions: ModuleType, device_type: str, patch: Patcher
 
 
 def _explain_last_error(backend: Backend | None) -> None:
-    """After the traceback, if the program ended in an error whose own words hide the cause."""
+    """At exit, adds the cause below a traceback whose own message does not make it clear."""
     error = getattr(sys, "last_value", None)
     if error is None or isinstance(error, NeedsNvidia):
         return
@@ -135,10 +122,6 @@ def _explain_last_error(backend: Backend | None) -> None:
     if not backend.poses_as_cuda and _REACHED_CUDA.search(str(error)):
         warn(why_not_redirected(backend))
         return
-    packages = {
-        str(frame.f_globals.get("__name__")).partition(".")[0]
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-    }
-    is_from_kernels = not backend.poses_as_cuda and not packages.isdisjoint(_KERNEL_PACKAGES)
+    is_from_kernels = not backend.poses_as_cuda and packages_in_traceback(error) & set(_KERNEL_PACKAGES)
     if is_from_kernels or _SIGNS_OF_CUDA.search(str(error)):
         warn(f"this error comes from kernels for NVIDIA GPUs, which cannot run on {backend.name}. {_ADVICE}")

@@ -1,4 +1,4 @@
-"""Mixed precision, TF32, and the choice of attention kernel."""
+"""Redirects mixed precision, TF32, and the choice of attention kernel."""
 
 from __future__ import annotations
 
@@ -26,8 +26,7 @@ def _redirect_autocast(devices: Devices, patch: Patcher) -> None:
     # The old spellings in torch.cuda.amp all end in these.
     rewrite_arguments(patch, torch.autocast, "__init__", device_type=devices.kind)
     for name in ("custom_fwd", "custom_bwd"):
-        if hasattr(torch.amp, name):
-            rewrite_arguments(patch, torch.amp, name, device_type=devices.kind)
+        rewrite_arguments(patch, torch.amp, name, device_type=devices.kind)
 
     @patch.around(torch.amp.GradScaler, "__init__")
     def make_scaler(original: Original, self: Any, device: Any = "cuda", *more: Any, **options: Any) -> None:
@@ -77,7 +76,7 @@ def _forward_tf32(devices: Devices, patch: Patcher) -> None:
 
 
 def _keep_math_attention(patch: Patcher) -> None:
-    """A script that insists on NVIDIA's flash kernel gets the best there is, and no error."""
+    """A script that insists on NVIDIA's flash kernel gets the device's best kernel instead of an error."""
     attention = importlib.import_module("torch.nn.attention")
     cuda = torch.backends.cuda
     stock_choice, stock_switches, stock_switch = attention.sdpa_kernel, cuda.sdp_kernel, cuda.enable_math_sdp

@@ -1,4 +1,4 @@
-"""The `torch.cuda` that the script sees: cards and random numbers here, memory and streams beside."""
+"""The `torch.cuda` that the script sees. Its memory figures and streams have files of their own."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from ..._messages import NeedsNvidia, warn_once
 from ...patching import Original, Patcher
 from . import _memory, _streams
 from ._callers import add_library, show
-from ._devices import Devices, rewrite_arguments
+from ._devices import CudaFunctions, Devices, rewrite_arguments
 from ._nvidia_only import why_not_redirected
 
 # Scripts parse it, and compare it with the release that brought bfloat16 or flash attention.
 _CUDA_RELEASE = "12.4"
-_WITHOUT_EQUAL = {
+_NVIDIA_ONLY = {
     "CUDA graphs": ("CUDAGraph", "graph", "graph_pool_handle", "make_graphed_callables"),
     "CUDA's own handles": ("ExternalStream", "cudart", "current_blas_handle", "get_stream_from_external"),
     "CUDA's allocator": ("CUDAPluggableAllocator", "MemPool", "caching_allocator_alloc", "memory_snapshot"),
@@ -36,8 +36,8 @@ def install(devices: Devices, patch: Patcher) -> None:
         backend.card_count()
     add_library(getattr(backend.module, "__module__", backend.module.__name__).partition(".")[0])
 
-    shown = stand_ins(devices)
-    # Timing loops repeat it, and it is no question: every caller gets it, without the cost of asking who.
+    shown = redirects(devices)
+    # Timing loops call it often and it answers no question, so every caller gets the same function.
     patch.set(torch.cuda, "synchronize", synchronizer(devices))
     show(torch.cuda, shown, patch)
     for module in (torch.cuda.memory, torch.cuda.random, torch.cuda.streams, torch.cuda.graphs):
@@ -53,13 +53,13 @@ def install(devices: Devices, patch: Patcher) -> None:
         raise NeedsNvidia(why_not_redirected(backend))
 
 
-def stand_ins(devices: Devices) -> dict[str, Any]:
+def redirects(devices: Devices) -> dict[str, Any]:
     found: dict[str, Any] = {
-        name: _refusal(name, what, devices.type) for what, names in _WITHOUT_EQUAL.items() for name in names
+        name: _refusal(name, what, devices.type) for what, names in _NVIDIA_ONLY.items() for name in names
     }
     for part in (_Cards(devices), _Random(devices), _memory.Memory(devices)):
         found.update((name, getattr(part, name)) for name in dir(part) if not name.startswith("_"))
-    found.update(_streams.stand_ins(devices))
+    found.update(_streams.redirects(devices))
     return found
 
 
@@ -72,14 +72,7 @@ class _Properties:
     multi_processor_count: int
 
 
-class _Cards:
-    """Each public name stands in for the function of that name. So in the classes below."""
-
-    def __init__(self, devices: Devices) -> None:
-        self._devices = devices
-        self._backend = devices.backend
-        self._module = devices.backend.module
-
+class _Cards(CudaFunctions):
     def is_available(self) -> bool:
         return self._devices.count > 0
 
@@ -143,12 +136,7 @@ class _Cards:
         return _Properties(name, *self.get_device_capability(card), total, cores)
 
 
-class _Random:
-    def __init__(self, devices: Devices) -> None:
-        self._devices = devices
-        self._backend = devices.backend
-        self._module = devices.backend.module
-
+class _Random(CudaFunctions):
     def manual_seed(self, seed: int) -> None:
         if self._devices.count:
             (getattr(self._module, "manual_seed", None) or self._module.manual_seed_all)(int(seed))
@@ -215,11 +203,11 @@ def _means_no_change(device: Any) -> bool:
 
 
 def _refusal(name: str, what: str, device_type: str) -> type:
-    """A class, since annotations and `isinstance` may name it without harm."""
+    """Raises when called. It is a class, so that annotations and `isinstance` can still name it."""
 
     def refuse(cls: type, *arguments: Any, **options: Any) -> NoReturn:
         raise NeedsNvidia(
-            f"torch.cuda.{name} needs {what}, for which hf-anydevice has no equal on {device_type}. "
+            f"torch.cuda.{name} needs {what}, for which hf-anydevice has no substitute on {device_type}. "
             "Turn off the option of the script that uses it."
         )
 
@@ -242,21 +230,15 @@ NSIGHT_MARKS: dict[str, object] = {
 
 
 def _ignore_nsight_marks(patch: Patcher) -> None:
-    """As on NVIDIA when no profiler is attached."""
+    """They do nothing, as on NVIDIA when no profiler is attached."""
     show(torch.cuda.nvtx, NSIGHT_MARKS, patch)
     show(torch.cuda.profiler, {"start": _nothing, "stop": _nothing, "profile": _no_range}, patch)
     show(torch.cuda, {"set_sync_debug_mode": _nothing, "get_sync_debug_mode": _nothing}, patch)
 
 
 def _translate_neutral_calls(devices: Devices, patch: Patcher) -> None:
-    """Functions for any device, which the script may give a CUDA one."""
-    rewrite_arguments(
-        patch,
-        torch.random,
-        "fork_rng",
-        device_type=devices.kind,
-        devices=lambda cards: cards and [devices.like(card) for card in cards],
-    )
+    """These functions serve any device, but the script may pass them a CUDA one."""
+    rewrite_arguments(patch, torch.random, "fork_rng", device_type=devices.kind, devices=devices.each_like)
     if hasattr(torch, "accelerator"):
         helpers = importlib.import_module("torch.accelerator._utils")
         rewrite_arguments(patch, helpers, "_get_device_index", device=devices.like)

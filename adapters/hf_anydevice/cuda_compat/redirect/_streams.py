@@ -1,16 +1,15 @@
-"""Streams and events: the runtime's own, or stand-ins over a single queue where it has none like CUDA's."""
+"""Streams and events: the device's own, or imitations over one queue where it has none like CUDA's."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from ._devices import Devices, accepting_cuda
 
 
-def stand_ins(devices: Devices) -> dict[str, Any]:
+def redirects(devices: Devices) -> dict[str, Any]:
     module = devices.backend.module
     common = {"is_current_stream_capturing": lambda: False}
     if not devices.have_streams:
@@ -93,10 +92,8 @@ def _for_one_queue(devices: Devices) -> dict[str, Any]:
     def set_stream(stream: Stream | None) -> None:
         entered[-1] = stream or entered[-1]
 
-    @contextlib.contextmanager
-    def stream(stream: Stream | None) -> Iterator[None]:
-        with stream or contextlib.nullcontext():
-            yield
+    def stream(stream: Stream | None) -> Any:
+        return stream or contextlib.nullcontext()
 
     return {
         "Event": Event,

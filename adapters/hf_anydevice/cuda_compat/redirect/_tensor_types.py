@@ -1,4 +1,4 @@
-"""`torch.cuda.FloatTensor` and its kin, which older scripts use to make, convert and test tensors."""
+"""Types such as `torch.cuda.FloatTensor`, which older scripts use to make, convert and test tensors."""
 
 from __future__ import annotations
 
@@ -30,14 +30,12 @@ class _TensorType(type):
             return torch.tensor(arguments[0], dtype=cls.dtype, device=target)
         return torch.empty(*arguments or (0,), dtype=cls.dtype, device=target)
 
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, Tensor) and (instance.dtype, instance.device.type) == (
-            cls.dtype,
-            cls._devices.type,
-        )
+    def __instancecheck__(cls, instance: Any) -> bool:
+        is_on_device = isinstance(instance, Tensor) and instance.device.type == cls._devices.type
+        return is_on_device and instance.dtype == cls.dtype
 
 
-def stand_ins(devices: Devices) -> dict[str, Any]:
+def redirects(devices: Devices) -> dict[str, Any]:
     shared = {"__module__": "torch.cuda", "_devices": devices}
     names = (f"{element}Tensor" for element in _ELEMENTS)
     return {
@@ -46,7 +44,7 @@ def stand_ins(devices: Devices) -> dict[str, Any]:
 
 
 def install(devices: Devices, patch: Patcher) -> None:
-    shown = stand_ins(devices)
+    shown = redirects(devices)
     # By every way of naming one: the string, torch's class, and ours.
     dtypes: dict[object, torch.dtype] = {}
     for name, ours in shown.items():

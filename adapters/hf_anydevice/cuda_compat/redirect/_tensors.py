@@ -1,11 +1,10 @@
-"""Making and moving tensors. These wrappers are on the hot path, so each is flat and written out."""
+"""Makes and moves tensors. Inner loops call these wrappers, so each is written out to avoid extra calls."""
 
 from __future__ import annotations
 
 import functools
-import sys
+import operator
 from collections.abc import Callable
-from sys import _getframe
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-def
 from torch.utils import _device as default_device
 
 from ...patching import Original, Patcher
-from ._callers import called_by_script, verdicts
+from ._callers import property_by_caller
 from ._devices import Devices, accepting_cuda, rewrite_arguments
 
 # Whatever takes `device=`, beside the constructors that torch lists itself.
@@ -49,14 +48,14 @@ def factories() -> list[tuple[Any, str]]:
 
 
 def replace(owner: Any, name: str, wrapper: Callable[..., Any], patch: Patcher) -> None:
-    """Put a bare wrapper in place of one of torch's functions, and in the tables that know it by identity."""
+    """Replaces one of torch's functions, also in the tables where torch looks it up by identity."""
     stock = getattr(owner, name)
     functools.update_wrapper(wrapper, stock)
     wrapper.__module__ = "torch" if owner is Tensor else owner.__name__  # so that it pickles as the original
     wrapper.__name__ = name
     wrapper.__qualname__ = f"Tensor.{name}" if owner is Tensor else name
-    if operator := _find_builtin(stock):
-        patch.set_item(_get_builtin_table(), id(wrapper), operator)
+    if builtin := _find_builtin(stock):
+        patch.set_item(_get_builtin_table(), id(wrapper), builtin)
     if stock in (lazy_methods := UninitializedTensorMixin._allowed_methods):
         patch.set(UninitializedTensorMixin, "_allowed_methods", [*lazy_methods, wrapper])
     patch.set(owner, name, wrapper)
@@ -137,19 +136,9 @@ def _redirect_moves(devices: Devices, patch: Patcher) -> None:
 def _answer_is_cuda(devices: Devices, patch: Patcher) -> None:
     # A plug-in's flag is slow, or means something else: `is_vulkan` is torch's own, older Vulkan.
     is_built_in = devices.type != torch._C._get_privateuse1_backend_name()
-    flag = sys.intern(f"is_{devices.type}") if is_built_in else None
-    truth = Tensor.is_cuda.__get__  # type: ignore[attr-defined]
-
-    def is_cuda(self: Tensor) -> bool:
-        try:
-            is_script = verdicts[_getframe(1).f_globals["__name__"]]
-        except KeyError:
-            is_script = called_by_script()
-        if not is_script:
-            return truth(self)
-        return getattr(self, flag) if flag else not (self.is_cpu or self.is_meta)
-
-    patch.set(Tensor, "is_cuda", property(is_cuda))
+    flag = operator.attrgetter(f"is_{devices.type}")
+    is_on_device = flag if is_built_in else lambda tensor: not (tensor.is_cpu or tensor.is_meta)
+    patch.set(Tensor, "is_cuda", property_by_caller(is_on_device, Tensor.is_cuda.__get__))  # type: ignore[attr-defined]
 
 
 def _do_without_pinning(patch: Patcher) -> None:

@@ -1,7 +1,7 @@
-"""Lets chosen modules import the stand-ins. They stay out of `sys.modules`, unseen by others.
+"""Gives remote code a substitute package where its import of one of NVIDIA's would stop the program.
 
-Code that merely tries an import has a fallback, while its other branch often insists on CUDA. So it is served
-only once it is invited: by a request for flash attention, or by an assertion of its own.
+An import in a `try` with a fallback fails as it does without us, unless the user asked for flash attention.
+The substitutes stay out of `sys.modules`, so that no other code takes them for installed packages.
 """
 
 from __future__ import annotations
@@ -10,197 +10,119 @@ import ast
 import builtins
 import functools
 import importlib
-import inspect
+import itertools
+import linecache
 import sys
-import traceback
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from types import FrameType, ModuleType
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from types import ModuleType
 from typing import Any
 
-from ...patching import Patcher
-from ..packages import modules as substitutes
-from . import syntax
-from .loading import PACKAGES, Source
+import torch
 
-_IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
-_AVAILABILITY_CHECKS = ("is_flash_attn_available", "is_flash_attn_2_available")
-_FLASH = ("flash_attn",)
-_MISSING = object()
+from ...patching import Patcher
+from .. import packages
+from . import syntax
+
+_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
+_FLASH_CHECKS = {"is_flash_attn_available", "is_flash_attn_2_available"}
+_WITH_FALLBACK = "__hf_anydevice_with_fallback__"
 
 # The packages whose fixes are on.
 served: dict[str, None] = {}
-# Modules whose tried imports of flash_attn are served too.
-_invited: set[str] = set()
-# For each file of remote code, the lines whose ImportError it survives.
-_tried_lines: dict[str, set[int]] = {}
+# The modules of the models for which the user asked for flash attention.
+_invited: dict[str, None] = {}
+# True while a `try` with a fallback runs, and so also in the files that it imports.
+_has_fallback = ContextVar("has_fallback", default=False)
 
 
 @functools.cache
 def real_one_imports(package: str = "flash_attn") -> bool:
     try:
-        # The stand-in has no file. It can be found by name in a redirected script.
+        # Under `hf-anydevice run` this may find our substitute, which has no file.
         return getattr(importlib.import_module(package), "__file__", None) is not None
     except Exception:  # a build for another GPU fails in many ways
         return False
 
 
-def prepare(source: Source, packages: Collection[str], patch: Patcher) -> None:
-    module = source.module
-    blocks = [node for node in ast.walk(source.tree) if syntax.survives(node, _IMPORT_ERRORS)]
-    _tried_lines[str(module.__file__)] = {
-        line
-        for block in blocks
-        if isinstance(block, ast.Try | ast.With)
-        for line in range(block.body[0].lineno, (block.body[-1].end_lineno or 0) + 1)
-    }
-    if _imports(source.tree, packages):
-        vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import_for_remote_code}
-        _invite_on_demand(source, packages, patch)
+def serve_imports(module: ModuleType, tree: ast.Module) -> None:
+    for block in ast.walk(tree):
+        if syntax.has_fallback(block, _IMPORT_ERRORS) and _tries_an_import(block):
+            marker = ast.withitem(syntax.call(_WITH_FALLBACK, block))
+            block.body = [ast.copy_location(ast.With([marker], block.body), block)]
+            vars(module)[_WITH_FALLBACK] = _with_fallback
+    if not _imported(tree).isdisjoint(packages.PACKAGES):
+        vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import}
 
 
-def _import_for_remote_code(
-    name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-) -> Any:
-    package = name.partition(".")[0]
-    if level == 0 and package in served and not real_one_imports(package):
-        importer = sys._getframe(1)
-        is_tried, *by_callers = (_is_tried(*place) for place in traceback.walk_stack(importer))
-        if not is_tried and not any(by_callers):
-            return _stand_in(name, fromlist, with_placeholders=True)
-        module = importer.f_globals["__name__"]
-        if package in _FLASH and (module in _invited or (not any(by_callers) and _needs_flash(module))):
-            return _stand_in(name, fromlist)
-    return builtins.__import__(name, globals, locals, fromlist, level)
+def _tries_an_import(block: ast.AST) -> bool:
+    kinds = {type(node) for node in ast.walk(block)}
+    if kinds & {ast.Yield, ast.YieldFrom}:  # other code runs while a generator is paused
+        return False
+    return bool(kinds & {ast.Import, ast.ImportFrom} or syntax.words(block) & _IMPORT_ERRORS)
 
 
-def _is_tried(frame: FrameType, line: int) -> bool:
-    is_remote = str(frame.f_globals.get("__name__")).startswith(PACKAGES)
-    return is_remote and line in _tried_lines.get(frame.f_code.co_filename, ())
+def _with_fallback() -> AbstractContextManager[None]:
+    return nullcontext() if torch.compiler.is_compiling() else _marking_fallback()
 
 
-def _stand_in(name: str, fromlist: Any, with_placeholders: bool = False) -> Any:
+@contextmanager
+def _marking_fallback() -> Iterator[None]:
+    token = _has_fallback.set(True)
+    try:
+        yield
+    finally:
+        _has_fallback.reset(token)
+
+
+def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
     package, *parts = name.split(".")
-    modules = substitutes(package, with_placeholders)
-    if not with_placeholders and name not in modules:
-        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    if level == 0 and not _has_fallback.get() and package in served and not real_one_imports(package):
+        modules = packages.modules(package, with_placeholders=True)
+    elif level == 0 and package == "flash_attn" and (globals or {}).get("__name__") in _invited:
+        modules = packages.modules(package)
+        if name not in modules:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    else:
+        return builtins.__import__(name, globals, locals, fromlist, level)
     return functools.reduce(getattr, parts if fromlist else (), modules[package])
 
 
 def invite(module: ModuleType, patch: Patcher) -> None:
-    """Bind the names that this module would have imported, had flash_attn been installed."""
+    """The user asked for flash attention, so run the lines that the module skipped for want of flash_attn."""
     if module.__name__ in _invited:
         return
-    _invited.add(module.__name__)
-    patch.on_undo(lambda: _invited.discard(module.__name__))
-    try:
-        source = inspect.getsource(module)
-    except (OSError, TypeError):  # defined in a notebook
-        return
-    for block in _guarded_imports(ast.parse(source), _FLASH) if "flash_attn" in source else ():
-        _run_again(block, module, _FLASH, patch)
+    patch.set_item(_invited, module.__name__, None)
+    file = getattr(module, "__file__", None) or ""  # a notebook's module has none
+    source = "".join(linecache.getlines(file))
+    for block in ast.parse(source).body if "flash_attn" in source else ():
+        if skipped := _skipped_lines(block):
+            # They run on a copy of the module's names, so that each change can be undone.
+            names = {**vars(module), "__builtins__": {**vars(builtins), "__import__": _import}}
+            with _marking_fallback(), suppress(ImportError):  # they may want more than the substitute has
+                exec(compile(ast.Module(skipped, []), file, "exec"), names)
+            for name, value in names.items():
+                if not name.startswith("__") and vars(module).get(name, names) is not value:
+                    patch.set(module, name, value)
 
 
-def _run_again(
-    block: ast.If | ast.Try, module: ModuleType, packages: Collection[str], patch: Patcher
-) -> None:
-    def import_stand_in(name: str, globals: Any, locals: Any, fromlist: Any = (), level: int = 0) -> Any:
-        if level == 0 and name.partition(".")[0] in packages:
-            return _stand_in(name, fromlist)
-        return builtins.__import__(name, globals, locals, fromlist, level)
-
-    before = dict(vars(module))
-    # A function that the block defines keeps these globals, so the import hook is put beside them.
-    after = {**before, "__builtins__": {**vars(builtins), "__import__": import_stand_in}}
-    with suppress(ImportError):  # the block wants more than there is
-        exec(compile(ast.Module(block.body, []), str(module.__file__), "exec"), after)
-    for name, value in after.items():
-        if not name.startswith("__") and before.get(name, _MISSING) is not value:
-            patch.set(module, name, value)
+def _skipped_lines(block: ast.stmt) -> list[ast.stmt]:
+    if isinstance(block, ast.If) and isinstance(block.test, ast.Call):
+        return block.body if syntax.words(block.test.func) & _FLASH_CHECKS else []
+    if syntax.has_fallback(block, _IMPORT_ERRORS) and "flash_attn" in _imported(*block.body):
+        # The block stopped at its first import of a missing package.
+        rest = list(itertools.dropwhile(lambda line: _imported(line) <= sys.modules.keys(), block.body))
+        return rest and rest + getattr(block, "orelse", [])
+    return []
 
 
-def _invite_on_demand(source: Source, packages: Collection[str], patch: Patcher) -> None:
-    """`assert HAS_FLASH` shows that the tried import was needed after all."""
-    # Not Triton: code that tried it gains nothing from kernels that cannot be launched.
-    wanted = [package for package in packages if package != "triton"]
-    blocks = {name: block for block in _guarded_imports(source.tree, wanted) for name in _bound(block)}
-    module, done = source.module, set()
-
-    def insist(name: str) -> Any:
-        if patch.is_live and (block := blocks[name]) not in done:
-            done.add(block)
-            _run_again(block, module, [one for one in wanted if not real_one_imports(one)], patch)
-        return getattr(module, name)
-
-    class Insisting(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.expr:
-            is_tried = node.id in blocks and isinstance(node.ctx, ast.Load)
-            return syntax.expression(f"{helper}({node.id!r})", node) if is_tried else node
-
-    helper = f"__insist_on_{wanted[0]}__"
-    for node, outcome in [*syntax.demands(source.tree), *_asserted_choices(source.tree)]:
-        if not syntax.words(node.test).isdisjoint(blocks):
-            syntax.ask_again(node, outcome, Insisting())
-            vars(module)[helper], source.is_rewritten = insist, True
-
-
-def _asserted_choices(tree: ast.Module) -> Iterator[tuple[ast.IfExp, bool]]:
-    """`self.attend = None if xops is None else xops.attend`, where the attribute is then asserted."""
-    asserted = {
-        word for node in ast.walk(tree) if isinstance(node, ast.Assert) for word in syntax.words(node.test)
-    }
-    for node in ast.walk(tree):
-        match node:
-            case ast.Assign(targets=[ast.Attribute(attr=name)], value=ast.IfExp() as choice) if (
-                name in asserted
-            ):
-                arms = [ast.unparse(arm) == "None" for arm in (choice.body, choice.orelse)]
-                if any(arms):
-                    yield choice, arms[1]
-
-
-def _bound(block: ast.AST) -> Iterator[str]:
-    """What the block imports, and its flags."""
-    for node in ast.walk(block):
-        match node:
-            case ast.alias():
-                yield node.asname or node.name.partition(".")[0]
-            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Constant()):
-                yield name
-
-
-def _guarded_imports(tree: ast.Module, packages: Collection[str]) -> list[ast.If | ast.Try]:
-    blocks = (node for node in tree.body if isinstance(node, ast.If | ast.Try) and _is_guard(node))
-    return [
-        block
-        for block in blocks
-        # What is imported on a check for flash_attn may be transformers' own helper.
-        if (isinstance(block, ast.If) and "flash_attn" in packages)
-        or any(_imports(statement, packages) for statement in block.body)
-    ]
-
-
-def _is_guard(node: ast.AST) -> bool:
-    if isinstance(node, ast.If):
-        return isinstance(node.test, ast.Call) and ast.unparse(node.test.func).endswith(_AVAILABILITY_CHECKS)
-    return syntax.survives(node, _IMPORT_ERRORS)
-
-
-@functools.cache
-def _needs_flash(module: str) -> bool:
-    def has_unguarded_import(node: ast.AST) -> bool:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            return _imports(node, _FLASH)
-        return not _is_guard(node) and any(map(has_unguarded_import, ast.iter_child_nodes(node)))
-
-    return has_unguarded_import(ast.parse(inspect.getsource(sys.modules[module])))
-
-
-def _imports(tree: ast.AST, packages: Collection[str]) -> bool:
+def _imported(*trees: ast.AST) -> set[str]:
+    """The top-level packages that this code imports."""
     names = []
-    for node in ast.walk(tree):
+    for node in itertools.chain(*map(ast.walk, trees)):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.level == 0:
             names.append(node.module or "")
-    return any(name.partition(".")[0] in packages for name in names)
+    return {name.partition(".")[0] for name in names}

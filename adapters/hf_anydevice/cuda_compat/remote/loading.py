@@ -1,9 +1,8 @@
-"""Lets fixes prepare each file of remote code before it runs. The file on disk stays as it is."""
+"""Lets fixes edit each file of remote code in memory, just before it runs. The file on disk is unchanged."""
 
 from __future__ import annotations
 
 import ast
-import functools
 import importlib.util
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -14,29 +13,18 @@ from ..._messages import warn_once
 from ...patching import Original, Patcher
 
 PACKAGES = ("transformers_modules.", "diffusers_modules.")
+# It gets a module that is still empty, and the syntax tree that is about to run in it.
+Edit = Callable[[ModuleType, ast.Module], None]
+
+_edits: dict[str, Edit] = {}
 
 
-class Source:
-    def __init__(self, module: ModuleType, text: str) -> None:
-        self.module, self.text = module, text
-        self.is_rewritten = False
-
-    @functools.cached_property
-    def tree(self) -> ast.Module:
-        return ast.parse(self.text, str(self.module.__file__))
-
-
-_preparations: dict[object, Callable[[Source], None]] = {}
-
-
-def prepare_files(
-    module: ModuleType, purpose: object, prepare: Callable[[Source], None], patch: Patcher
-) -> None:
-    """`module` is the library's loader of remote code, or that code's package, which unpickling imports."""
+def edit_files(module: ModuleType, name: str, edit: Edit, patch: Patcher) -> None:
+    """`module` is a library's loader of remote code, or the package that holds such code."""
 
     def start() -> None:
-        if purpose not in _preparations:  # a fix comes here once for each module that it waits for
-            patch.set_item(_preparations, purpose, prepare)
+        if name not in _edits:  # a fix comes here once for each module that it waits for
+            patch.set_item(_edits, name, edit)
             # Python's own finder calls it too, for the files that the first one imports.
             patch.around(importlib.util, "spec_from_file_location")(_with_our_loader)
 
@@ -59,12 +47,13 @@ def _with_our_loader(original: Original, *arguments: Any, **options: Any) -> Mod
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        source, code = Source(module, self.get_source(self.name) or ""), None
+        """Edited code is never cached, since Python would find it there when this package is off."""
+        tree = ast.parse(self.get_data(self.path), self.path)
+        code = None
         try:
-            for prepare in list(_preparations.values()):
-                prepare(source)
-            if source.is_rewritten:  # and so never cached, where Python would find it without us
-                code = compile(ast.fix_missing_locations(source.tree), self.path, "exec", dont_inherit=True)
-        except Exception as error:  # an error in the file itself comes again below, in Python's words
-            warn_once(f"{self.name} runs as it was written ({type(error).__name__}: {error}).")
+            for edit in list(_edits.values()):
+                edit(module, tree)
+            code = compile(ast.fix_missing_locations(tree), self.path, "exec", dont_inherit=True)
+        except Exception as error:
+            warn_once(f"{self.name} could not be adapted, so it runs as it was written ({error!r}).")
         exec(code or self.get_code(self.name), vars(module))  # type: ignore[arg-type]

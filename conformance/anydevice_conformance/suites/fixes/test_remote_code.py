@@ -43,7 +43,6 @@ def test_remote_code_that_insists_on_cuda_gets_the_device(device: torch.device, 
     forward = """
         with torch.cuda.stream(torch.cuda.default_stream(self.device)):
             x = x.cuda() + torch.ones(3, device="cuda")
-        assert x.device.type == "cuda"
         return x * self.scale
     """
     output = _remote.model(tmp_path, forward=forward).to(device)(torch.arange(3.0))

@@ -1,4 +1,6 @@
-"""What the stand-ins compute, against each formula written out."""
+"""What the substitute packages compute, against each formula written out."""
+
+from pathlib import Path
 
 import pytest
 import torch
@@ -126,3 +128,47 @@ def test_rotary_embedding_turns_queries_and_keys(layout):
     assert_close(*(torch.autograd.grad(one.pow(3).sum(), source) for one in (output, expected)))
     plain = FLASH.layers.rotary.apply_rotary_emb_torch(source[:, :, 0], angles.cos(), angles.sin())
     assert_close(plain, expected[:, :, 0])
+
+
+def turned_by(x, frequencies):
+    angles = torch.arange(x.shape[1])[:, None, None] * frequencies
+    turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+FREQUENCIES = 10000 ** -(torch.arange(4) / 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "stretch"),
+    [
+        (lambda layer: setattr(layer, "inv_freq", layer.inv_freq / 4), 4),
+        (lambda layer: layer.inv_freq.div_(4), 4),
+        (lambda layer: layer.register_buffer("inv_freq", layer.inv_freq / 4, persistent=False), 4),
+        (lambda layer: layer.bfloat16(), 1),
+        (lambda layer: layer.to_empty(device="cpu"), 1),
+    ],
+)
+def test_rotary_embedding_reads_frequencies_that_are_in_float32(change, stretch):
+    layer, q, kv = FLASH.layers.rotary.RotaryEmbedding(8), torch.randn(1, 9, 2, 8), torch.randn(1, 9, 2, 2, 8)
+    layer(q.clone(), kv.clone())
+    change(layer)
+    layer._seq_len_cached = 0
+    assert_close(layer(q.clone(), kv)[0], turned_by(q, FREQUENCIES / stretch))
+
+
+def test_rotary_embedding_turns_queries_in_place_even_if_they_are_views():
+    source = torch.randn(2, 1, 5, 2, 8, requires_grad=True)
+    q, expected = source.clone().unbind()[0], turned_by(source[0], FREQUENCIES)
+    output, _ = FLASH.layers.rotary.RotaryEmbedding(8)(q, torch.randn(1, 5, 2, 2, 8))
+    assert_close((q, output), (expected, expected))
+    assert_close(*(torch.autograd.grad(one.pow(3).sum(), source) for one in (output, expected)))
+
+
+def test_layers_that_were_pickled_with_an_earlier_release_load_and_compute_the_same():
+    """The sample holds a layer of each package. Its rotary layer has the unset buffer of transformers 5."""
+    sample = torch.load(Path(__file__).parent / "samples" / "pickled_by_0.2.0rc1.pt", weights_only=False)
+    assert type(sample["model"][0]) is XOPS.SwiGLU
+    assert type(sample["loss"]) is FLASH.losses.cross_entropy.CrossEntropyLoss
+    assert sample["kernel_config"].kwargs == {"BLOCK": 8}
+    assert_close(sample["model"](sample["input"]), sample["output"])
