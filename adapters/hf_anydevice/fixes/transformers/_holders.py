@@ -32,12 +32,12 @@ def account(arguments: Sequence[Any], backend: Backend) -> str:
     run = _read(arguments)
 
     def size(tensors: Iterable[Any]) -> int:
-        """Views count once. A packed weight would expand if asked for its storage."""
+        """Views count once."""
         here = [one for one in tensors if isinstance(one, Tensor) and backend.owns(one.device)]
         sizes: dict[int, int] = {}
         for one in here:
-            key = id(one if hasattr(one, "held_bytes") or one._base is None else one._base)
-            sizes[key] = max(sizes.get(key, 0), getattr(one, "held_bytes", one.nbytes))
+            key = id(one if one._base is None else one._base)
+            sizes[key] = max(sizes.get(key, 0), one.nbytes)
         return sum(sizes.values())
 
     weights = list(run.model.parameters())
@@ -76,7 +76,7 @@ def _savings(run: _Run, held: dict[str, int], backend: Backend) -> dict[str, flo
     state = held["optimizer"] or (0 if has_small_state else 2 * trained)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     layers = [part for part in model.modules() if type(part) is torch.nn.Linear and part is not head]
-    plain = [layer.weight for layer in layers if not hasattr(layer.weight, "held_bytes")]
+    plain = [layer.weight for layer in layers]
     if not getattr(model, "is_quantized", False):
         switch = "quantization_config=BitsAndBytesConfig(load_in_4bit=True)"
         savings[switch] = sum(weight.nbytes - weight.numel() * _BYTES_PER_4BIT_WEIGHT for weight in plain)

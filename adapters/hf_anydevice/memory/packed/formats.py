@@ -1,100 +1,172 @@
-"""FP8 and MXFP4 as packed weights. The arithmetic that expands them is transformers' own."""
+"""What the tensors of one quantized matrix mean. A row is an output, and a column is an input."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers.quantizers.quantizers_utils import should_convert_module
+from torch.nn import functional
 
-from ...patching import Original, Patcher
-from .weight import Matrix, packed
+# A matrix's tensors by their role: "codes", and perhaps "scales", "zeros", "offsets" and "groups".
+Parts = Mapping[str, Tensor]
+# Row numbers, or a slice that starts at a multiple of ROWS_IN_WHOLE_WORDS.
+Rows = slice | Tensor
+# At any number of bits, this many codes fill whole 32-bit words.
+ROWS_IN_WHOLE_WORDS = 32
 
-# Elements expanded at a time, since each takes 12 bytes on the way.
-_PIECE = 2**22
-
-
-def _grid(scales: Tensor) -> torch.Size:
-    return scales.shape[-2:] if scales.ndim >= 2 else torch.Size((1, 1))
-
-
-def _is_fp8(values: Tensor, scales: Tensor) -> bool:
-    """With a scale for each block of each matrix. Any other layout is left to transformers."""
-    is_scaled = values.ndim >= 2 and scales.numel() == (values.shape[:-2] + _grid(scales)).numel()
-    sides = zip(values.shape[-2:], _grid(scales), strict=False)
-    return "float8" in str(values.dtype) and is_scaled and all(side % blocks == 0 for side, blocks in sides)
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-def _pack_fp8(dequantize: Original, values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    # Several devices cannot compute with float8, so it is kept as bytes and looked up.
-    table = torch.arange(256, dtype=torch.uint8, device="cpu").view(values.dtype).float().to(values.device)
-    codes = values.view(torch.uint8).reshape(-1, *values.shape[-2:])
-    scales = (scales.view(torch.uint8) if scales.element_size() == 1 else scales).reshape(-1, *_grid(scales))
-    make = functools.partial(_expand_fp8, dequantize, dtype)
-    matrices = [Matrix(make, (*pair, table)) for pair in zip(codes, scales, strict=True)]
-    return packed(matrices, values.shape, dtype, values.device)
+@dataclass(frozen=True)
+class Format:
+    rows: int
+    columns: int
+
+    def expand(self, parts: Parts, rows: Rows) -> Tensor:
+        """The values of these rows, in float32."""
+        raise NotImplementedError
 
 
-def _expand_fp8(
-    dequantize: Original, dtype: torch.dtype, codes: Tensor, scales: Tensor, table: Tensor
+@dataclass(frozen=True)
+class Floats(Format):
+    """Plain numbers. Those of one byte are looked up in the table that `codes` names."""
+
+    codes: str | None = None
+
+    def expand(self, parts: Parts, rows: Rows) -> Tensor:
+        return decode(parts["codes"][rows], self.codes)
+
+
+@dataclass(frozen=True)
+class Scaled(Format):
+    """MLX, compressed-tensors, FP8 and MXFP4: each row is a stream of codes, and each block has a scale."""
+
+    bits: int
+    block: tuple[int, int]
+    # The tables in which codes and scales are looked up, if they are not plain numbers.
+    codes: str | None = None
+    scales: str | None = None
+    zero: int = 0
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return math.ceil(self.rows / self.block[0]), math.ceil(self.columns / self.block[1])
+
+    def expand(self, parts: Parts, rows: Rows) -> Tensor:
+        def by_row(part: Tensor) -> Tensor:
+            if self.block[0] == 1:
+                return part.reshape(self.grid)[rows]
+            return part.reshape(self.grid)[torch.arange(self.rows, device=part.device)[rows] // self.block[0]]
+
+        codes = unpack(parts["codes"][rows].flatten(1), self.bits)[:, : self.columns]
+        values = decode(codes, self.codes)
+        if self.zero:
+            values -= self.zero
+        if (zeros := parts.get("zeros")) is not None:
+            is_packed = zeros.dtype == torch.int32
+            zeros = _unpack_rows(zeros.T, self.bits, rows) if is_packed else by_row(zeros)
+        offsets = by_row(parts["offsets"]) if "offsets" in parts else None
+        scales = decode(by_row(parts["scales"]), self.scales)
+        return _rescale(values, scales, zeros, offsets, parts.get("groups", self.block[1]))
+
+
+@dataclass(frozen=True)
+class Gptq(Format):
+    """Stored with an input to a row. The first version of the format stores each zero point less one."""
+
+    bits: int
+    group_size: int
+    zero_bias: int
+    # With act-order, a table gives each column's group.
+    is_reordered: bool
+
+    def expand(self, parts: Parts, rows: Rows) -> Tensor:
+        values = unpack(parts["codes"][:, rows].T, self.bits)[:, : self.columns].float()
+        zeros = (_unpack_rows(parts["zeros"], self.bits, rows) + self.zero_bias) & (2**self.bits - 1)
+        groups = parts["groups"] if self.is_reordered else self.group_size
+        return _rescale(values, parts["scales"][:, rows].T, zeros, None, groups)
+
+
+@dataclass(frozen=True)
+class Awq(Format):
+    """Stored with an input to a row. A word holds eight outputs: the even ones, and then the odd."""
+
+    group_size: int
+
+    def expand(self, parts: Parts, rows: Rows) -> Tensor:
+        def unpacked(words: Tensor) -> Tensor:
+            words, wanted = _words_of(words, 4, rows)
+            return unpack(words, 4).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)[wanted]
+
+        values = unpacked(parts["codes"]).float()
+        return _rescale(values, parts["scales"][:, rows].T, unpacked(parts["zeros"]), None, self.group_size)
+
+
+def unpack(words: Tensor, bits: int) -> Tensor:
+    """Cuts the last dimension, read as one stream from its lowest bit, into codes of one byte each."""
+    data = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
+    if bits == 8:
+        return data
+    span = bits // math.gcd(bits, 8)  # the fewest bytes that hold whole codes
+    if rest := -data.shape[-1] % span:
+        data = functional.pad(data, (0, rest))
+    data, codes = data.unflatten(-1, (-1, span)), []
+    for start in range(0, 8 * span, bits):
+        byte, shift = divmod(start, 8)
+        code = data[..., byte] >> shift
+        if shift + bits > 8:
+            code = code | data[..., byte + 1] << 8 - shift
+        codes.append(code & 2**bits - 1)
+    return torch.stack(codes, -1).flatten(-2)
+
+
+def decode(codes: Tensor, table: str | None) -> Tensor:
+    """In float32. Several devices cannot compute with float8, so it is held as bytes and looked up."""
+    if table is None:
+        return codes.float()
+    return _table(table, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+@functools.cache
+def _table(name: str, device: torch.device) -> Tensor:
+    if name == "e2m1":
+        return torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32, device=device)
+    patterns = torch.arange(256, dtype=torch.uint8, device="cpu")
+    values = (patterns.float() - 127).exp2() if name == "e8m0" else patterns.view(getattr(torch, name))
+    return values.float().to(device)
+
+
+def _words_of(words: Tensor, bits: int, rows: Rows) -> tuple[Tensor, Rows]:
+    """Of words that pack rows along their last dimension: those that hold these rows, and where they are."""
+    if isinstance(rows, Tensor):
+        return words, rows
+    return words[:, rows.start * bits // 32 : math.ceil(rows.stop * bits / 32)], slice(rows.stop - rows.start)
+
+
+def _unpack_rows(words: Tensor, bits: int, rows: Rows) -> Tensor:
+    words, wanted = _words_of(words, bits, rows)
+    return unpack(words, bits).T[wanted]
+
+
+def _rescale(
+    values: Tensor, scales: Tensor, zeros: Tensor | None, offsets: Tensor | None, groups: int | Tensor
 ) -> Tensor:
-    whole = torch.empty_like(codes, dtype=dtype)
-    by_row = scales.unsqueeze(1).expand(-1, len(codes) // len(scales), -1).flatten(0, 1)
-    rows = max(1, _PIECE // codes.shape[1])
-    for start in range(0, len(codes), rows):
-        piece = slice(start, start + rows)
-        values = table.index_select(0, codes[piece].flatten().int()).view_as(codes[piece])
-        whole[piece] = dequantize(values, by_row[piece], output_dtype=dtype)
-    return whole
+    """(values - zeros) * scales + offsets, in place. `groups` is a group's size, or each column's group."""
+    if isinstance(groups, int) and values.shape[1] % groups:
+        groups = torch.arange(values.shape[1], device=values.device) // groups
+    if isinstance(groups, int):
+        values = values.contiguous().unflatten(1, (-1, groups))
 
+    def spread(part: Tensor) -> Tensor:
+        return part.float()[..., None] if isinstance(groups, int) else part.float().index_select(1, groups)
 
-def _load_fp8(stays_packed: Callable[[Any], bool], patch: Patcher) -> None:
-    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-
-    @patch.around(Fp8Dequantize, "_dequantize_one")
-    def pack(original: Original, self: Any, values: Any, scales: Any, output_dtype: Any) -> Any:
-        dequantize = functools.partial(original, self)
-        if output_dtype and stays_packed(self.hf_quantizer) and _is_fp8(values, scales):
-            return _pack_fp8(dequantize, values, scales, output_dtype)
-        return dequantize(values, scales, output_dtype=output_dtype)
-
-
-def _fp8_bytes(quantizer: Any, model: Any, name: str, weight: Tensor) -> float | None:
-    owner = name.rpartition(".")[0]
-    is_matrix = weight.ndim == 2 and isinstance(model.get_submodule(owner), torch.nn.Linear)
-    is_experts = weight.ndim == 3 and owner.endswith("experts")
-    is_quantized = should_convert_module(owner, quantizer.modules_to_not_convert)
-    return 1 if (is_matrix or is_experts) and is_quantized else None
-
-
-def _load_mxfp4(stays_packed: Callable[[Any], bool], patch: Patcher) -> None:
-    from transformers.integrations.mxfp4 import Mxfp4Dequantize, convert_moe_packed_tensors
-
-    @patch.around(Mxfp4Dequantize, "convert")
-    def pack(original: Original, self: Any, inputs: dict[str, Any], **options: Any) -> Any:
-        if not stays_packed(self.hf_quantizer):
-            return original(self, inputs, **options)
-        name = options["full_layer_name"]
-        parts = (inputs[f"{name.rpartition('.')[2]}_{part}"] for part in ("blocks", "scales"))
-        blocks, scales = (part[0] if isinstance(part, list) else part for part in parts)
-        expanded = options["model"].get_parameter(name)
-        make = functools.partial(convert_moe_packed_tensors, dtype=expanded.dtype)
-        matrices = [Matrix(make, pair) for pair in zip(blocks.split(1), scales.split(1), strict=True)]
-        shape = (len(blocks), 2 * blocks.shape[2:].numel(), blocks.shape[1])
-        return {name: packed(matrices, shape, expanded.dtype, blocks.device)}
-
-
-def _mxfp4_bytes(quantizer: Any, model: Any, name: str, weight: Tensor) -> float | None:
-    return 17 / 32 if name.endswith(("experts.gate_up_proj", "experts.down_proj")) else None
-
-
-class Format(NamedTuple):
-    take_over_loading: Callable[[Callable[[Any], bool], Patcher], None]
-    # The bytes for each element of a parameter, if it is one that stays packed.
-    element_size: Callable[[Any, Any, str, Tensor], float | None]
-
-
-FORMATS = {"FP8": Format(_load_fp8, _fp8_bytes), "MXFP4": Format(_load_mxfp4, _mxfp4_bytes)}
+    if zeros is not None:
+        values -= spread(zeros)
+    values *= spread(scales)
+    if offsets is not None:
+        values += spread(offsets)
+    return values.flatten(1)
