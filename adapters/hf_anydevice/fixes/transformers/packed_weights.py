@@ -20,6 +20,7 @@ _METHOD, _CANDIDATE = "anydevice-packed", "_hf_anydevice_candidate"
 _KINDS = ("awq", "compressed-tensors", "fp8", "gguf", "gptq", "mlx", "mxfp4", "mxfp8")
 # The devices for which GPTQModel has kernels.
 _GPTQMODEL_DEVICES = ("cuda", "mps")
+_served: dict[Any, bool] = {}
 
 
 class _Request(NamedTuple):
@@ -47,7 +48,7 @@ def packed_checkpoints(modeling: Any, backend: Backend, patch: Patcher) -> None:
 
         patch.set_item(auto.AUTO_QUANTIZER_MAPPING, _METHOD, quantizer.PackedQuantizer)
         patch.set_item(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, _METHOD, quantizer.PackedConfig)
-        _serve_packed_models(modeling, patch)
+        serve_packed_models(modeling, patch)
         return quantizer
 
     def new_quantizer(request: _Request, stays_packed: bool = True) -> Any:
@@ -261,7 +262,11 @@ def _take_gguf(stock: Any, new_quantizer: Any, backend: Backend, patch: Patcher)
     patch.around(legacy, "load_gguf_checkpoint")(name_the_damage)
 
 
-def _serve_packed_models(modeling: Any, patch: Patcher) -> None:
+def serve_packed_models(modeling: Any, patch: Patcher) -> None:
+    """Whichever fix first packs a model installs these wrappers."""
+    if modeling in _served:
+        return
+    patch.set_item(_served, modeling, True)
     from transformers import trainer_utils
 
     from ...memory.packed import layers

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+import psutil
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -30,7 +31,10 @@ def to_save(model: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     file_names = getattr(quantizer, "file_names", None)
     if file_names is None or len(matrices) != quantizer.matrix_count or is_offloaded:
         if matrices:
-            warn_once("this model cannot be written in its quantized format again, so it is saved expanded.")
+            _require_room(list(matrices.values()))
+            warn_once(
+                "the packed weights cannot be written in a quantized format, so they are saved expanded."
+            )
         expanded = {name.removesuffix(layers.SUFFIX): one.values("cpu") for name, one in matrices.items()}
         return twin, options | {"state_dict": plain | expanded}
 
@@ -47,3 +51,14 @@ def to_save(model: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     twin.config = copy.deepcopy(model.config)
     vars(twin.config).update(quantizer.declared)
     return twin, options | {"state_dict": tensors | quantizer.extras, "save_original_format": False}
+
+
+def _require_room(matrices: list[Matrix]) -> None:
+    needed = sum(matrix.shape.numel() * matrix.sample.element_size() for matrix in matrices)
+    if needed > (total := psutil.virtual_memory().total):
+        raise ValueError(
+            "This model's packed weights can be saved only expanded, since transformers could not read them "
+            f"otherwise. That takes {needed / 1e9:.1f} GB of memory, and this machine has {total / 1e9:.1f}. "
+            "Call `save_pretrained` on the adapter without merging it, and load the original checkpoint "
+            "under it next time."
+        )
