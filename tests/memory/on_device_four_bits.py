@@ -90,7 +90,7 @@ def test_the_values_are_bitsandbytes_own_on_the_device_and_on_the_cpu(kind, tmp_
     assert torch.equal(*texts)
     for layer in layers.packed_layers(model):
         layer.matrix("down_proj").budget = layer.matrix("gate_up_proj").budget = 1
-    assert_close(logits(copy.deepcopy(model).to("cpu")), logits(reference))
+    assert_close(*(logits(copy.deepcopy(one).to("cpu")) for one in (model, reference)))
     assert_close(logits(model.to("cpu").to(DEVICE)), logits(reference))
     assert packed_count(model) == 2
     assert_close(logits(model.dequantize()), logits(reference))
