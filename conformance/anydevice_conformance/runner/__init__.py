@@ -18,6 +18,7 @@ from . import catalogue, targets
 from .catalogue import Part
 from .journal import Journal
 from .progress import LiveProgress
+from .publishing import public_result
 from .schedule import Lane, Schedule, Stopped
 
 
@@ -68,11 +69,13 @@ def run_parts(
         console.print(
             f"Going on after {len(journal.outcomes)} outcomes. To start again instead, delete {journal.path}"
         )
+    # Some checks measure the card's free memory, which any other process of ours would change.
+    jobs = options.jobs if all(device.kind is Kind.SIMULATED for device in devices) else 1
     is_finished = is_saved = False
     try:
         try:
             with LiveProgress(console) as progress:
-                schedule = Schedule(journal, progress, options.jobs, options.timeout, options.deadline)
+                schedule = Schedule(journal, progress, jobs, options.timeout, options.deadline)
                 schedule.run(devices, parts)
             is_finished = True
         except (KeyboardInterrupt, Stopped) as reason:
@@ -87,7 +90,7 @@ def run_parts(
         for device in devices:
             result = _assemble(journal, parts, device, environment, expectations[device])
             result.finished = is_finished
-            name = re.sub(r"[^a-z0-9]+", "-", f"{device.name} {device.kind}")[:100]
+            name = re.sub(r"[^a-z0-9]+", "-", f"{result.device.name} {device.kind}")[:100]
             path = options.out / f"{name}-{journal.started:%Y%m%d-%H%M%S}.json"
             results.write(result, path)
             written[path] = result
@@ -106,9 +109,11 @@ def _assemble(
 ) -> Result:
     lanes = [lane.name for lane in (Lane(None, "cpu"), Lane(device, "stock"), Lane(device, "patched"))]
     features: dict[str, str] = {}
+    ids_from_checkouts: set[str] = set()
     for part in parts:
         for lane in reversed(lanes):
-            features |= journal.listed.get((lane, part.name), {})
+            features |= (listed := journal.listed.get((lane, part.name), {}))
+            ids_from_checkouts.update(listed if part.is_checkout else ())
             if (lane, part.suite) in journal.outcomes:
                 features[part.suite] = "collection"
     # Where another lane could list a file's tests, they speak for it.
@@ -127,7 +132,8 @@ def _assemble(
     notes += [note for lane, note in journal.notes if lane in lanes]
     if skipped := targets.skipped_fixes():
         notes.append(f"Patched ran with HF_ANYDEVICE_SKIP={skipped}.")
-    return Result(started=journal.started, device=device, environment=environment, notes=notes, tests=tests)
+    result = Result(started=journal.started, device=device, environment=environment, notes=notes, tests=tests)
+    return public_result(result, ids_from_checkouts)
 
 
 def _outcome(journal: Journal, lane: str, test_id: str) -> results.Outcome:

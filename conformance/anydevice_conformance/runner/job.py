@@ -25,7 +25,6 @@ from ..errors import ConformanceError
 from ..results import Outcome, Status
 from .catalogue import Part
 from .journal import Finished, Journal, Mended
-from .privacy import Scrubber
 
 # A file that names the test in hand, or the suite during collection. The worker removes it when done.
 IN_HAND = "in-hand"
@@ -43,7 +42,6 @@ class Job:
     part: Part
     journal: Path
     timeout: float
-    scrub: Scrubber
     shard: int = 0
     shards: int = 1
     # If any are named, these tests are repeated to find the fix that mends each, and no other runs.
@@ -105,7 +103,7 @@ def _attempt(
             return None
         seconds = round(time.time() - in_hand.stat().st_mtime, 3)
         status, message = _last_words(log, process.returncode, seconds)
-        return in_hand.read_text(encoding="utf-8"), Outcome(status, job.scrub(message), seconds)
+        return in_hand.read_text(encoding="utf-8"), Outcome(status, message, seconds)
 
 
 def _last_words(log: Path, status: int, seconds: float) -> tuple[Status, str]:

@@ -62,6 +62,7 @@ class Journal:
         self.mended: dict[tuple[str, str], tuple[str, ...]] = {}
         self.notes: dict[tuple[str, str], None] = {}
         self._lock = threading.Lock()
+        path.touch(mode=0o600)  # it holds the errors as they were raised, with the user's paths and names
         self._file, self._read = path.open("a+b", buffering=0), 0
         self.catch_up()
 

@@ -16,7 +16,6 @@ from ..results import NOT_RUN, STOCK_ONLY_SUITE, Device, Mode, Status
 from . import job, targets
 from .catalogue import Part
 from .journal import Journal
-from .privacy import Scrubber
 
 
 @dataclass(frozen=True)
@@ -52,19 +51,20 @@ class Schedule:
     deadline: float
 
     def run(self, devices: Sequence[Device], parts: Sequence[Part]) -> None:
-        if math.isfinite(self.deadline):  # each part gets its turn before any gets what is left
-            for place, part in enumerate(parts):
-                now = time.monotonic()
-                turn = replace(self, deadline=now + (self.deadline - now) / (len(parts) - place))
-                with contextlib.suppress(Stopped):
-                    turn._run(devices, [part])
-        self._run(devices, parts)
-
-    def _run(self, devices: Sequence[Device], parts: Sequence[Part]) -> None:
-        # Patched comes first: it decides most verdicts, so an interrupted run tells more.
+        # Patched comes before stock because it decides most verdicts, so an interrupted run tells more.
         lanes = [Lane(None, "cpu")]
         lanes += [Lane(device, mode) for mode in ("patched", "stock") for device in devices]
-        work = [(lane, part) for part in parts for lane in lanes if lane.takes(part)]
+        by_part = [[(lane, part) for lane in lanes if lane.takes(part)] for part in parts]
+        if math.isfinite(self.deadline):  # each part gets a turn in each lane before any gets what is left
+            turns = [work[at : at + self.jobs] for work in by_part for at in range(0, len(work), self.jobs)]
+            for place, work in enumerate(turns):
+                now = time.monotonic()
+                turn = replace(self, deadline=now + (self.deadline - now) / (len(turns) - place))
+                with contextlib.suppress(Stopped):
+                    turn._run(work)
+        self._run([task for work in by_part for task in work])
+
+    def _run(self, work: Sequence[tuple[Lane, Part]]) -> None:
         # Each process pays for its imports, so a part is split only to fill jobs that would stand idle.
         shards = max(1, self.jobs // len(work))
         self._in_parallel(
@@ -106,7 +106,7 @@ class Schedule:
             "ANYDEVICE_CONFORMANCE_SCRATCH": str(self.journal.scratch.resolve()),
             **part.variables,
         }
-        wanted = job.Job(lane.name, part, self.journal.path.resolve(), self.timeout, Scrubber(), **share)
+        wanted = job.Job(lane.name, part, self.journal.path.resolve(), self.timeout, **share)
         job.finish(wanted, variables, self.journal, meanwhile)
         self._show_progress(lane, part)
 

@@ -14,7 +14,6 @@ import msgspec
 
 from ..errors import ConformanceError
 from ..results import Device, Environment, Mode
-from .privacy import Scrubber
 
 _PACKAGES = (
     "hf-anydevice",
@@ -136,4 +135,4 @@ def _probe(profile: str, chosen: str) -> Device:
             "To test simulated devices instead, type:\n"
             "  hf-anydevice conformance run --simulate mps --simulate rocm --simulate mlu"
         )
-    return msgspec.structs.replace(device, description=Scrubber()(device.description))
+    return device

@@ -88,14 +88,13 @@ class _Plugin:
         return part.suite
 
     def _record(self, test: str, outcome: Outcome) -> None:
-        scrubbed = Outcome(outcome.status, self._job.scrub(outcome.message), outcome.seconds)
-        self._journal.add(Finished(self._job.lane, test, scrubbed))
+        self._journal.add(Finished(self._job.lane, test, outcome))
 
     def _note_fixes(self, item: pytest.Item) -> None:
         lane, states = self._job.lane, _states()
         for state in states:
             if state.state == "failed":
-                note = self._job.scrub(f"The fix {state.name} could not be applied: {state.reason}")
+                note = f"The fix {state.name} could not be applied: {state.reason}"
                 if (lane, note) not in self._journal.notes:
                     self._journal.add(Noted(lane, note))
         marked = {name for marker in item.iter_markers("fix") for name in marker.args}

@@ -16,7 +16,7 @@ from .evidence import Evidence
 from .finding import Finding
 from .machine import Machine
 from .packages import torch_build, version_of
-from .privacy import scrub
+from ..privacy import public_text
 from .trial import Trial, run_trial
 
 __all__ = ["Machine", "Report", "examine"]
@@ -24,12 +24,12 @@ __all__ = ["Machine", "Report", "examine"]
 # Causes come before the trial's outcome, which is often only their symptom.
 _CHECKS = (settings, apple, amd, cambricon, portable, outcome)
 _PACKAGES = ("transformers", "accelerate", "torch_mlu", "torchvulkan", "pytorch_ocl")
-# Listed by name, so that no token or password is ever shown.
+# Only these variables are shown, because they bear on the device.
 _SHOWN_VARIABLES = re.compile(
-    r"HF_ANYDEVICE(_DEVICE|_ON_CPU|_REDIRECT|_SIMULATE|_SKIP)?|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|NEUWARE_HOME"
+    r"HF_ANYDEVICE(_DEVICE|_ON_CPU|_PACKED|_REDIRECT|_SIMULATE|_SKIP)?|(CN|CUDA|HIP|MLU|ROCR)_VISIBLE_DEVICES"
     r"|HSA_(OVERRIDE_GFX_VERSION(_\d+)?|ENABLE_DXG_DETECTION)|TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
-    r"|PYTORCH_(ENABLE_MPS_FALLBACK|MPS_\w+_WATERMARK_RATIO|\w*ALLOC_CONF)|ENABLE_FALLBACK_TO_CPU"
-    r"|VK_DRIVER_FILES|VK_ICD_FILENAMES|OCL_ICD_VENDORS"
+    r"|PYTORCH_(ENABLE_MPS_FALLBACK|MPS_(HIGH|LOW)_WATERMARK_RATIO|(CUDA_|HIP_|MLU_)?ALLOC_CONF)"
+    r"|ENABLE_FALLBACK_TO_CPU|GPU_DEVICE_ORDINAL|NEUWARE_HOME|VK_DRIVER_FILES|VK_ICD_FILENAMES|OCL_ICD_VENDORS"
 )
 
 
@@ -51,8 +51,8 @@ def examine(machine: Machine, seconds_per_step: float) -> Report:
 def report_on(evidence: Evidence) -> Report:
     findings = dict.fromkeys(finding for module in _CHECKS for finding in module.check(evidence))
     return Report(
-        {name: scrub(value) for name, value in _facts(evidence).items()},
-        [dataclasses.replace(finding, message=scrub(finding.message)) for finding in findings],
+        {name: public_text(value) for name, value in _facts(evidence).items()},
+        [dataclasses.replace(finding, message=public_text(finding.message)) for finding in findings],
     )
 
 

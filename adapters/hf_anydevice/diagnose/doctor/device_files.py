@@ -6,6 +6,7 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 
+from ..privacy import public_text
 from .finding import Finding, problem
 from .machine import Machine
 
@@ -42,5 +43,6 @@ def check_access(machine: Machine, check: str, device_files: Sequence[str]) -> I
 
 
 def _group_name(machine: Machine, group: int) -> str:
+    """`usermod` takes a number as well, which gives nothing away if the group's name is private."""
     found = re.search(rf"^([\w.-]+):[^:]*:{group}:", machine.read("/etc/group"), re.MULTILINE)
-    return found[1] if found else str(group)
+    return found[1] if found and public_text(found[1]) == found[1] else str(group)

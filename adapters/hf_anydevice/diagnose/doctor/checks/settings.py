@@ -28,7 +28,10 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     for name in sorted(os.environ):
         if re.fullmatch(r"HF_?ANY_?DEVICE\w*", name, re.IGNORECASE | re.ASCII) and name not in _KNOWN:
             (nearest,) = difflib.get_close_matches(name.upper(), _KNOWN, n=1, cutoff=0)
-            yield warning("variable", f"Nothing reads {name}. Did you mean {nearest}?", f"unset {name}")
+            # A command is shown as it is, so it may not hold a name that could be private.
+            is_typo = difflib.SequenceMatcher(None, name.upper(), nearest).ratio() > 0.95
+            command = f"unset {name}" if is_typo else "env | grep -i '^hf_*any_*device'"
+            yield warning("variable", f"Nothing reads {name}. Did you mean {nearest}?", command)
     for name in _SWITCHES:
         value = os.environ.get(name, "").strip().lower()
         if value not in ("", *_variables._ON, *_variables._OFF):
