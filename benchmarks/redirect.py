@@ -23,7 +23,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_anydevice import backends
 from hf_anydevice.cuda_compat import redirect
-from hf_anydevice.diagnose.profiler import Request
 from hf_anydevice.diagnose.profiler._session import Session
 
 MODEL = "distilbert/distilgpt2"
@@ -76,7 +75,7 @@ def redirected() -> Iterator[None]:
 @contextlib.contextmanager
 def profiled() -> Iterator[None]:
     with redirected():
-        session = Session(Request(os.getpid(), None, None))
+        session = Session()
         session.start()
         try:
             yield

@@ -99,14 +99,10 @@ class Activation:
             self._watch(redirect.WAITS_FOR)
             redirect.start(backends.current())
             redirect.on_import(module)
-        if _variables.PROFILER_REQUEST in os.environ:
-            from .diagnose import profiler
+        if _variables.PROFILER_REQUEST in os.environ or _variables.VERIFIER_REQUEST in os.environ:
+            from .diagnose import requested
 
-            profiler.start()
-        if _variables.VERIFIER_REQUEST in os.environ:
-            from .diagnose import verifier
-
-            verifier.start()
+            requested.start()
 
     def _skipped(self) -> set[str]:
         names = self._registry().names

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 from importlib.metadata import EntryPoint, entry_points
 
 from . import fixes
@@ -25,6 +27,13 @@ def catalogue() -> list[Fix]:
                 f"({type(error).__name__}: {error}). Upgrade or uninstall that package."
             )
     return list(known.values())
+
+
+def import_all_targets() -> None:
+    """Import each module that a fix waits for, so that `status()` can tell of every fix."""
+    for module in dict.fromkeys(module for fix in catalogue() for module in fix.waits_for):
+        with contextlib.suppress(ImportError):  # the library or this module of it is not installed
+            importlib.import_module(module.removesuffix(".*"))
 
 
 def _added_by(entry: EntryPoint, known: dict[str, Fix]) -> dict[str, Fix]:

@@ -1,4 +1,4 @@
-"""What changed between two results. A test that is gone, or no longer runs, is never progress."""
+"""What changed between two results. A test that is gone, or no longer runs, never counts as a pass."""
 
 from __future__ import annotations
 

@@ -1,5 +1,7 @@
-"""Imports nothing, so that the command can name a missing extra."""
+"""The error that the conformance commands raise for a wrong call or a bad file."""
+
+from hf_anydevice._messages import UsageError
 
 
-class ConformanceError(Exception):
+class ConformanceError(UsageError):
     """Its text names the cause and the next step, and is shown without a traceback."""

@@ -1,4 +1,4 @@
-"""Reading and writing that leave nothing half done."""
+"""Reads files with clear errors, and writes them so that none is ever left half written."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """Also as an editor or PowerShell saves it: with a byte order mark, or in UTF-16."""
+    """Accept a file as an editor or PowerShell saves it too: with a byte order mark, or in UTF-16."""
     try:
         with path.open("rb") as file:
             # A pipe has no size, so the read is bounded too.

@@ -20,7 +20,7 @@ _WIDTH = 80
 
 
 def new_console(stderr: bool = False) -> Console:
-    """One that takes no text for markup."""
+    """A console that prints text as it is, without reading markup in it."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
@@ -123,5 +123,5 @@ def _list(title: str, tests: Sequence[Test], console: Console, colour: str) -> N
 
 
 def _plain(text: str) -> str:
-    """A result may be a stranger's, and must not drive the terminal."""
+    """A result may come from a stranger, so its control characters must not reach the terminal."""
     return "".join(character if character.isprintable() else "\ufffd" for character in text)

@@ -23,7 +23,7 @@ MODES: tuple[Mode, ...] = ("cpu", "stock", "patched")
 
 # Their tests were not written for this package, so one may fail on any device.
 _SUITES_EXCUSED_BY_CPU = ("accelerate", "architectures", "diffusers", "kernels", "peft", "transformers")
-# It describes the bare runtime, which some fixes change on purpose.
+# This suite describes the device's runtime without our fixes, some of which change it on purpose.
 STOCK_ONLY_SUITE = "runtime"
 
 
@@ -100,7 +100,7 @@ class KnownFailure(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Test(msgspec.Struct, omit_defaults=True, gc=False):
-    # `SUITE/FILE::NAME`. What stopped a whole file, or a whole suite, stands under the start of that.
+    # `SUITE/FILE::NAME`. An error that stopped a whole file or suite has only the start of that as its id.
     id: str
     feature: str
     cpu: Outcome = NOT_RUN

@@ -1,4 +1,4 @@
-"""The figures that sum up a result. Every test is in one group, and has one standing in each mode."""
+"""Sums up a result. Each test is in one group, and counts once with the fixes off and once with them on."""
 
 from __future__ import annotations
 
@@ -48,7 +48,10 @@ def place_of(test: Test, mode: Mode) -> Place:
     if outcome.counted is Status.PASS:
         return Place(Standing.PASSED)
     if mode == "patched" and test.suite == STOCK_ONLY_SUITE:
-        return Place(Standing.EXCUSED, "The suite describes the bare runtime, so it runs stock only.")
+        return Place(
+            Standing.EXCUSED,
+            "The suite describes the device's own runtime, so it runs only with the fixes off.",
+        )
     if outcome.counted is Status.NOT_RUN:
         return Place(
             Standing.NOT_RUN,

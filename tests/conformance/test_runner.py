@@ -1,15 +1,12 @@
 """The runner, on small checkouts whose tests misbehave on purpose."""
 
-import getpass
 import os
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import pytest
@@ -18,7 +15,6 @@ from anydevice_conformance import printing, results, runner
 from anydevice_conformance.errors import ConformanceError
 from anydevice_conformance.runner import catalogue
 from anydevice_conformance.runner.attribution import find_fix
-from anydevice_conformance.runner.privacy import Scrubber
 from interpreters import environment, heed_ctrl_c, run, run_code
 
 COMMAND = ["-m", "hf_anydevice.cli", "conformance", "run"]
@@ -63,7 +59,7 @@ def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
     root = checkout(
         test_hooks="""
         def test_fails(): assert 1 == 2
-        def test_errs(no_such_fixture): pass
+        def test_error(no_such_fixture): pass
         def test_skips(): pytest.skip("not today")
         def test_crashes():
             if IS_PATCHED:
@@ -91,7 +87,7 @@ def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
     [tests] = run_without_torch(root, timeout=3)
     assert {name: f"{t.cpu.status}, {t.patched.status}: {t.verdict}" for name, t in tests.items()} == {
         "test_fails": "fail, fail: fails on the CPU too",
-        "test_errs": "error, error: fails on the CPU too",
+        "test_error": "error, error: fails on the CPU too",
         "test_skips": "skip, skip: skip",
         "test_crashes": "pass, crash: broken by a fix",
         "test_hangs": "pass, timeout: broken by a fix",
@@ -173,30 +169,43 @@ def test_a_selection_of_nothing_is_a_wrong_call(keywords, words, checkout):
     assert list((root / "out").iterdir()) == []
 
 
-def test_a_result_names_no_user_host_home_or_token(checkout):
-    private = [getpass.getuser(), socket.gethostname(), str(Path.home()), "hf_" + "x" * 34, "me:password"]
-    message = "{} at {} in {}/models with {} from https://{}@example.org".format(*private)
-    root = checkout(test_hooks=f"def test_it(): raise OSError({message!r})")
-    [tests] = run_without_torch(root)
-    assert tests["test_it"].stock.message.startswith("OSError: <user> at <host> in ~/models with <secret>")
-    [text] = [path.read_text() for path in (root / "out").iterdir()]
-    assert [word for word in [*private, str(root)] if word in text.replace("<user>", "")] == []
+def test_a_result_names_nothing_private(checkout, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "window")
+    root = checkout(
+        test_hooks="""
+        def test_it(): raise OSError("window cannot read /data/My Vision/a.bin: expected 3 float16")
+        @pytest.mark.feature("zorblax")
+        @pytest.mark.parametrize("name", ["/data/vision", "vision-zorblax", "float16-3"])
+        def test_load(name): pytest.skip(name)
+        def test_zorblax(): pass
+        """
+    )
+    (root / "ours.toml").write_text('[[failure]]\nreason = "Ask ada@example.org."\ntests = ["*test_it"]')
+    [tests] = run_without_torch(root, known_failures=root / "ours.toml")
+    hidden = ["test_load[<hidden>]", "test_load[<hidden>] #2", "test_load[float16-3]", "<hidden>"]
+    assert list(tests) == ["test_it", *hidden]
+    message = tests["test_it"].stock.message
+    assert message.startswith("OSError: <hidden> cannot read <path>: expected 3 float16")
+    assert "test_hooks.py:9: in test_it" in message
+    [text] = [path.read_text().lower() for path in (root / "out").iterdir()]
+    assert [word for word in ("window", "vision", "zorblax", "example", root.name) if word in text] == []
 
 
-@pytest.mark.parametrize(
-    ("text", "scrubbed"),
-    [
-        ("no file '/data/acme inc/llm/a.bin'", "no file '<folder>/a.bin'"),
-        (r"in D:\acme\llm\a.py", r"in <folder>\a.py"),
-        ("../../acme/a.py:3: in f", "<folder>/a.py:3: in f"),
-        ("Pool(host='hub.acme.lan', port=443) at 10.0.3.17.", "Pool(host='<host>', port=443) at <host>."),
-        ("https://hub.acme.lan/x for ada@acme.com", "https://<host>/x for <address>"),
-        ("https://github.com.acme.lan/x", "https://<host>/x"),
-        *[(text, text) for text in ("https://huggingface.co/a/b/c", "q@k.transpose(1, 2) / 2, torch 2.13.0")],
-    ],
-)
-def test_folders_and_hosts_of_any_name_are_private(text, scrubbed):
-    assert Scrubber()(text) == scrubbed
+def test_a_real_device_gets_one_process_at_a_time_and_each_lane_a_turn(checkout):
+    root = checkout(
+        test_hooks="""
+        def test_alone():
+            (HERE / "busy").mkdir()
+            time.sleep(0.5)
+            (HERE / "busy").rmdir()
+        def test_slow(): time.sleep(600)
+        """
+    )
+    parts = catalogue.prepare("accelerate", {"accelerate": root}, "", ())
+    device = results.Device("mps", "mps", "", results.Kind.HARDWARE)
+    options = runner.Options(root / "out", jobs=3, deadline=time.monotonic() + 15)
+    [result] = runner.run_parts(parts, [device], options, printing.new_console()).values()
+    assert [str(getattr(result.tests[0], mode).status) for mode in results.MODES] == ["pass"] * 3
 
 
 def wait_until(condition):

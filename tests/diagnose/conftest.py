@@ -8,7 +8,7 @@ import stat
 import pytest
 
 from hf_anydevice.diagnose import doctor
-from hf_anydevice.diagnose.doctor.evidence import Evidence
+from hf_anydevice.diagnose.doctor.checks import Evidence
 from hf_anydevice.diagnose.doctor.machine import Machine
 from hf_anydevice.diagnose.doctor.packages import torch_build
 from hf_anydevice.diagnose.doctor.trial import Trial

@@ -13,7 +13,6 @@ import pytest
 
 from hf_anydevice import cli
 from hf_anydevice.diagnose import doctor
-from hf_anydevice.diagnose.doctor.privacy import scrub
 from hf_anydevice.diagnose.doctor.trial import FIXES
 from interpreters import environment, run, run_code
 
@@ -84,7 +83,7 @@ def test_wrong_numbers_are_a_problem(computer, error):
     [
         ("HF_ANYDEVICE", "maybe", "problem", "takes 1 or 0"),
         ("HF_ANYDEVICE_REDIRECT", "cuda", "problem", "takes 1 or 0"),
-        ("HF_ANYDEVICE_SKIP", "no-such-fix", "problem", "no-such-fix"),
+        ("HF_ANYDEVICE_SKIP", "no-such-fix", "problem", "names no such fix"),
         ("HF_ANYDEVICE", " Off ", "warning", "every fix off"),
         ("HF_ANYDEVICE_DEVICES", "mps", "warning", "Did you mean HF_ANYDEVICE_DEVICE?"),
     ],
@@ -130,7 +129,7 @@ def test_a_wrong_simulator_profile():
 
 def test_a_device_that_does_not_exist():
     _, findings = command(status=1, HF_ANYDEVICE_DEVICE="mpss")
-    assert "'mpss'" in findings["variable"]["message"]
+    assert "takes one of mlu, mps" in findings["variable"]["message"]
 
 
 def test_a_working_device_and_a_fix_that_fails(tmp_path):
@@ -165,24 +164,28 @@ def test_the_text_is_fit_to_paste(tmp_path):
     finished = run(
         "-m", "hf_anydevice.cli", "doctor", status=1, PYTHONPATH=str(home), COLUMNS="300", **settings
     )
-    assert "[bold]<user>@<host>: cannot load ~/torch/__init__.py" in finished.stdout
+    assert "[bold]<hidden>: cannot load <path>/torch/__init__.py" in finished.stdout
     for secret in ("wilhelmina", str(tmp_path), "hf_private", "\x1b", "Traceback"):
         assert secret not in finished.stdout + finished.stderr
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("/Users/someone.else/env", "~/env"),
-        ("/mnt/c/Users/Someone/env", "/mnt/c~/env"),
-        (r"'C:\\Users\\Someone\\env'", r"'~\\env'"),
-        ("/scratch/it/cache", "/scratch/<user>/cache"),
-        ("it fails with /dev/kfd", "it fails with /dev/kfd"),
-    ],
-)
-def test_other_homes_and_a_short_name(monkeypatch, text, expected):
-    monkeypatch.setenv("LOGNAME", "it")
-    assert scrub(text) == expected
+def test_values_and_errors_lose_their_private_words(computer):
+    computer.install_torch("2.13.0+zorblax")
+    for name in ("VK_DRIVER_FILES", "HF_ANYDEVICE_SKIP", "ZORBLAX_VISIBLE_DEVICES", "HF_ANYDEVICE_ZORBLAX"):
+        computer.set(name, "/data/zorblax,zorblax")
+    failures = {FIXES: f"OSError: 401 for ada@zorblax.example with hf_{'Zorblax' * 5}"}
+    text = json.dumps(dataclasses.asdict(computer.report(failures=failures, device_name="zorblax-7")))
+    assert "zorblax" not in text.lower()
+    assert "OSError: 401 for <hidden> with <hidden>" in text
+
+
+def test_a_name_that_is_one_of_our_words_spoils_no_advice(computer):
+    computer.add_amd_cards(100301)
+    computer.install_torch("2.13.0+rocm7.1", hip="7.1")
+    usual = computer.finding("gfx-target", built_targets=["gfx1100"])
+    for name in ("code", "pip", "install"):
+        computer.set("LOGNAME", name)
+        assert computer.finding("gfx-target", built_targets=["gfx1100"]) == usual
 
 
 def test_it_needs_neither_torch_nor_posix():

@@ -12,7 +12,13 @@ from hf_anydevice.diagnose.privacy import public_text
 
 # Every library uses these words, so only their place in the text shows that they are private.
 ORDINARY = ["vision", "weights", "small", "stream", "leaf", "master", "cache", "scale", "parent", "window"]
-ALPHABETS = [string.ascii_lowercase, string.ascii_letters + string.digits, "äöüßéñçøabc", "项目模型私有张伟", "абвгдеж"]
+ALPHABETS = [
+    string.ascii_lowercase,
+    string.ascii_letters + string.digits,
+    "äöüßéñçøabc",
+    "项目模型私有张伟",
+    "абвгдеж",
+]
 PATHS = [
     "/data/{}/a.bin",
     "/data/{}",
@@ -34,8 +40,25 @@ PATHS = [
     "https://ada:{}@example.org/x",
     "https://example.org/x?owner={}&a=1",
 ]
-NAMES = ["{}@example.org", "ada@{}.example", "{}.example:8080", "{}:8080", "models--{}--x", "{}-llm-v2", "{}_llm_v2"]
-SPELLINGS = [str, repr, json.dumps, urllib.parse.quote_plus, "[{}]".format, "`{}`".format, "({})".format, str.upper]
+NAMES = [
+    "{}@example.org",
+    "ada@{}.example",
+    "{}.example:8080",
+    "{}:8080",
+    "models--{}--x",
+    "{}-llm-v2",
+    "{}_llm_v2",
+]
+SPELLINGS = [
+    str,
+    repr,
+    json.dumps,
+    urllib.parse.quote_plus,
+    "[{}]".format,
+    "`{}`".format,
+    "({})".format,
+    str.upper,
+]
 SENTENCES = [
     "OSError: cannot read {}",
     "OSError: {}: No such file or directory",
@@ -97,23 +120,26 @@ def test_an_ordinary_word_is_hidden_once_it_is_a_name_here(source, monkeypatch, 
 @pytest.mark.parametrize(
     "text",
     [
-        "NotImplementedError: The operator 'aten::_linalg_eigh.eigenvalues' is not currently implemented for the MPS device.",
-        "TypeError: Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64.",
+        "NotImplementedError: The operator 'aten::_linalg_eigh.eigenvalues' is not implemented for MPS.",
+        "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64.",
         "RuntimeError: MPS backend out of memory (MPS allocated: 17.45 GiB, max allowed: 18.13 GB).",
         "RuntimeError: \"addmm\" not implemented for 'Half'",
-        "RuntimeError: mat1 and mat2 shapes cannot be multiplied (4x768 and 512x3), on cuda:1 in torch.bfloat16",
+        "mat1 and mat2 shapes cannot be multiplied (4x768 and 512x3), on cuda:1 in torch.bfloat16",
         "torch.AcceleratorError: HIP error: invalid device function (hipErrorInvalidDeviceFunction)",
-        "HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION: The agent attempted to access memory beyond the largest legal address.",
+        "HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION",
+        "The agent attempted to access memory beyond the largest legal address.",
         "Error: Insufficient Memory (kIOGPUCommandBufferCallbackErrorOutOfMemory)",
-        "AssertionError: Tensor-likes are not close!\nMismatched elements: 3 / 16 (18.8%), difference: 1.2e-05",
+        "Tensor-likes are not close!\nMismatched elements: 3 / 16 (18.8%), difference: 1.2e-05",
         "AttributeError: 'NoneType' object has no attribute 'shape'",
         "size mismatch for model.layers.0.self_attn.q_proj.weight: torch.Size([8, 4])",
         "OSError: libamdhip64.so.7: cannot open shared object file: No such file or directory",
         "OSError: We couldn't connect to 'https://huggingface.co' to load the files",
-        "huggingface_hub.errors.LocalEntryNotFoundError, httpx.ConnectError, requests.exceptions.ConnectionError",
+        "huggingface_hub.errors.LocalEntryNotFoundError, httpx.ConnectError",
+        "requests.exceptions.ConnectionError",
         "Temporary failure in name resolution, Name or service not known",
         "2.13.0+cpu 2.14.0.dev20260101+rocm7.1 2.9.0a0+git1c57644 1.22.0+torch2.4.0 6.4.43482-0f2d60242",
-        "Apple M2 Max, AMD Radeon RX 7900 XTX, AMD Instinct MI300X, gfx90a:sramecc+:xnack-, MLU370-X8, Radeon 780M",
+        "Apple M2 Max, AMD Radeon RX 7900 XTX, AMD Instinct MI300X",
+        "gfx90a:sramecc+:xnack-, MLU370-X8, Radeon 780M",
         "llvmpipe (LLVM 15.0.6, 256 bits), Ubuntu 24.04.2 LTS, x86_64, macOS 15.3.1",
         "expandable_segments:True,max_split_size_mb:128 rocm,arch=gfx1031,memory=256mib",
     ],
@@ -126,7 +152,10 @@ def test_what_a_maintainer_needs_is_kept(text, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
-        ("../My Disk/site-packages/torch/nn/functional.py:12: in linear", "<path>/torch/nn/functional.py:12: in linear"),
+        (
+            "../My Disk/site-packages/torch/nn/functional.py:12: in linear",
+            "<path>/torch/nn/functional.py:12: in linear",
+        ),
         (r'File "C:\a b\transformers\trainer.py", line 3', 'File "<path>/transformers/trainer.py", line 3'),
         ('at "/b/aten/src/ATen/native/mps/Linear.mm":45', 'at "<path>/Linear.mm":45'),
         ("/acme/tests/test_hooks.py:3: in test_it", "<path>/test_hooks.py:3: in test_it"),

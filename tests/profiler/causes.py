@@ -5,7 +5,6 @@ A planted cause must be the only finding, and be found at the line marked `# her
 
 import gc
 import linecache
-import os
 import time
 import tracemalloc
 import warnings
@@ -16,14 +15,14 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from hf_anydevice.diagnose.profiler import Request, _recorder, _trace
+from hf_anydevice.diagnose.profiler import _recorder, _trace
 from hf_anydevice.diagnose.profiler._session import Session
 
 STEPS = 16
 
 
 def profiled(script, *arguments, trace=None):
-    session = Session(Request(os.getpid(), None, trace))
+    session = Session(trace)
     session.start()
     try:
         script(*arguments)
@@ -241,7 +240,7 @@ def test_memory_stays_bounded(monkeypatch):
                 sizes.append(sum(block.size for block in ours.traces))
 
     try:
-        assert profiled(script, trace="unwritten").steps == 599
+        assert profiled(script, trace=_trace.Trace()).steps == 599
     finally:
         tracemalloc.stop()
     assert sizes[1] - sizes[0] < 12_000  # less than one number a step

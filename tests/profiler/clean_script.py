@@ -1,4 +1,9 @@
-"""Trainer, a loop with a loss scaler, generation and a compiled function, with nothing to mend."""
+"""Trainer, a loop with a loss scaler, generation and a compiled function, with nothing to mend.
+
+With `--filter`, Trainer tests each loss for NaN, as it does by default.
+"""
+
+import sys
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
@@ -13,6 +18,7 @@ arguments = TrainingArguments(
     report_to=[],
     save_strategy="no",
     disable_tqdm=True,
+    logging_nan_inf_filter="--filter" in sys.argv,
 )
 Trainer(model, arguments, train_dataset=[{"input_ids": ids, "labels": ids} for ids in texts]).train()
 

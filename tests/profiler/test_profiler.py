@@ -90,3 +90,10 @@ def test_clean_work_with_transformers_gets_no_finding(tmp_path):
     assert "\nNo findings.\n" in finished.stderr, finished.stderr
     assert "could not be applied" not in finished.stderr
     assert "leaves out" not in finished.stderr
+
+
+def test_trainer_s_filter_is_named_with_its_switch(tmp_path):
+    run(*PROFILE, "--json", "report.json", HERE / "clean_script.py", "--filter", simulate="mps", cwd=tmp_path)
+    (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert (finding["kind"], finding["count"]) == ("host-sync", 2 * 14)
+    assert "logging_nan_inf_filter=False" in finding["remedy"]

@@ -67,7 +67,7 @@ def _make_branch(checkout: Checkout, patch: Patch) -> Result:
 
 
 def _patched_tree(checkout: Checkout, patch: Patch) -> str:
-    """HEAD's own tree if it has the change already."""
+    """HEAD's tree with the patch applied. That is HEAD's own tree if it has the change already."""
     with tempfile.TemporaryDirectory() as folder:
         git = functools.partial(checkout.git, GIT_INDEX_FILE=str(Path(folder, "index")))
         apply = functools.partial(git, "apply", "--cached", "--whitespace=nowarn", text=patch.diff)
@@ -80,7 +80,7 @@ def _patched_tree(checkout: Checkout, patch: Patch) -> str:
 
 
 def _commit(checkout: Checkout, tree: str, patch: Patch) -> str:
-    """With the patch's own name and date, so that the same HEAD gives the same commit."""
+    """Commit with the patch's own author and date, so that the same HEAD always gives the same commit."""
     name, address = patch.author
     identity = {
         f"GIT_{role}_{field}": value

@@ -20,14 +20,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in pkgutil.iter_modules(__path__):
-        if not module.name.startswith("_"):
-            importlib.import_module(f"{__name__}.{module.name}").add_to(commands)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+    for name in set(arguments[:1]).intersection(names) or names:  # one command pays for no other's imports
+        importlib.import_module(f"{__name__}.{name}").add_to(commands)
     options = parser.parse_args(arguments)
     try:
         return options.handler(options)
     except UsageError as error:
-        if not was_said(str(error)):  # importing torch tells of a wrong variable
+        if not was_said(str(error)):  # importing torch may already have reported a wrong variable
             print(f"hf-anydevice: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

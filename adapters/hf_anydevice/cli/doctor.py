@@ -1,17 +1,19 @@
-"""`hf-anydevice doctor`: is this machine set up right, and if not, what to type."""
+"""`hf-anydevice doctor`: checks this machine's set-up, and says what to type if it is wrong."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
 import json
-from typing import TYPE_CHECKING, Any
+import textwrap
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
 
 from .._messages import UsageError
 from ..diagnose._simulation import is_simulated
-
-if TYPE_CHECKING:
-    from ..diagnose.doctor import Report
+from ..diagnose.doctor import Machine, Report, examine
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 _SECONDS, _MOST_SECONDS = 60, 3600
@@ -26,16 +28,12 @@ def add_to(commands: Any) -> None:
         "--timeout",
         type=float,
         metavar="SECONDS",
-        help=f"how long each step of the device's trial may take (default: {_SECONDS})",
+        help=f"how long each step of trying the device may take (default: {_SECONDS})",
     )
     parser.set_defaults(handler=_run)
 
 
 def _run(options: argparse.Namespace) -> int:
-    from rich.console import Console
-
-    from ..diagnose.doctor import Machine, examine
-
     seconds = options.timeout
     if seconds is None:
         seconds = _SECONDS_IF_SIMULATED if is_simulated() else _SECONDS
@@ -44,20 +42,14 @@ def _run(options: argparse.Namespace) -> int:
     with Console(stderr=True).status("Trying torch and the device", spinner="line"):
         report = examine(Machine.this(), seconds)
     if options.json:
-        print(
-            json.dumps({"format": 1, "ok": not report.problem_count, **dataclasses.asdict(report)}, indent=2)
-        )
+        document = {"format": 1, "ok": not report.problem_count, **dataclasses.asdict(report)}
+        print(json.dumps(document, indent=2))
     else:
         _print(report)
     return int(report.problem_count > 0)
 
 
 def _print(report: Report) -> None:
-    import textwrap
-
-    from rich.console import Console
-    from rich.text import Text
-
     # A command is never wrapped, so that it can be copied whole.
     console = Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
     width = max(map(len, report.facts))
@@ -65,13 +57,9 @@ def _print(report: Report) -> None:
         console.print(Text.assemble((name.ljust(width), "dim"), "  ", value))
     console.print()
     indent = " " * 9
+    room = max(40, console.width - len(indent))
     for finding in report.findings:
-        lines = textwrap.wrap(
-            finding.message,
-            max(40, console.width - len(indent)),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
+        lines = textwrap.wrap(finding.message, room, break_long_words=False, break_on_hyphens=False)
         label = finding.level.ljust(len(indent))
         console.print(Text.assemble((label, _COLOURS[finding.level]), f"\n{indent}".join(lines)))
         for command in finding.commands:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
-import importlib
-import importlib.util
 import json
 import sys
 from typing import Any
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 import hf_anydevice
 
 from .. import _variables
-from .._messages import UsageError
+from .._catalogue import catalogue, import_all_targets
+from ._arguments import require
 
 _COLOURS = {"applied": "green", "failed": "red", "not needed": "dim"}
 
@@ -26,10 +29,6 @@ def add_to(commands: Any) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     with contextlib.redirect_stdout(sys.stderr):  # a library that prints must not spoil the JSON
         _import_libraries()
     statuses = hf_anydevice.status()
@@ -47,20 +46,12 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _import_libraries() -> None:
-    from .._catalogue import catalogue
-
-    fixes = catalogue()
-    _variables.check_skipped_fixes([fix.name for fix in fixes])
-    if importlib.util.find_spec("torch") is None:
-        raise UsageError("torch is not installed. `hf-anydevice doctor` says which build suits this machine.")
+    _variables.check_skipped_fixes([fix.name for fix in catalogue()])
+    require("torch")
     hf_anydevice.activate()
     from .. import backends
 
     if choice := _variables.chosen_device():
         backends.named(choice)
-    if backends.current() is None or not _variables.fixes_are_on():
-        return
-    for module in dict.fromkeys(module for fix in fixes for module in fix.waits_for):
-        # The status then says that it is not installed, or that the fix still waits for it.
-        with contextlib.suppress(ImportError):
-            importlib.import_module(module.removesuffix(".*"))
+    if backends.current() is not None and _variables.fixes_are_on():
+        import_all_targets()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import signal
 import subprocess
@@ -13,7 +14,6 @@ from typing import Any
 
 from .._messages import UsageError
 from .._variables import PROFILER_REQUEST, VERIFIER_REQUEST
-from ..diagnose import profiler, verifier
 
 
 def add_to(commands: Any) -> None:
@@ -48,7 +48,7 @@ def _run(options: argparse.Namespace) -> int:
         report, trace = (_output(path, Path(program[0])) for path in (options.json, options.trace))
         if report and report == trace:
             raise UsageError("--json and --trace name the same file. Give each its own.")
-        environment[PROFILER_REQUEST] = profiler.Request(os.getpid(), report, trace).dumps()
+        environment[PROFILER_REQUEST] = json.dumps([os.getpid(), report, trace])
 
     command = [sys.executable, "-m" if options.is_module else "--", *program]
     if options.verify or options.keep_data:
@@ -61,9 +61,10 @@ def _run(options: argparse.Namespace) -> int:
 def _verify(command: list[str], environment: dict[str, str], keep_data: bool) -> int:
     """A process of the script that finds a fault goes on. This one sets the exit status at the end."""
     with tempfile.TemporaryDirectory(prefix="hf-anydevice-") as folder:
-        request = verifier.Request(os.getpid(), str(Path.cwd()), keep_data, str(Path(folder, "fault")))
-        status = _wait_for(command, {**environment, VERIFIER_REQUEST: request.dumps()})
-        return status or int(Path(request.fault_mark).exists())
+        fault_mark = Path(folder, "fault")
+        request = json.dumps([os.getpid(), str(Path.cwd()), keep_data, str(fault_mark)])
+        status = _wait_for(command, {**environment, VERIFIER_REQUEST: request})
+        return status or int(fault_mark.exists())
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:

@@ -1,4 +1,4 @@
-"""What the tools ask of any device, whether or not a backend serves it."""
+"""Questions that the tools ask of any device, including one that has no backend of ours."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from .. import backends
 
 
 def backend_in_use() -> backends.Backend | None:
-    """Also for a device that needs no fix. That is asked by build: asking the driver would start it."""
+    """NVIDIA's and Intel's GPUs get a plain one. torch's build tells of them without starting a driver."""
     if (current := backends.current()) is not None:
         return current
     for device_type, is_built in (

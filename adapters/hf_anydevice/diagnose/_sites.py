@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import linecache
 import sys
 import sysconfig
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from .._libraries import DEVICE_AWARE
 
-# Frames that only pass a call on: the call is still their caller's.
+# These modules only pass a call on, so the call is charged to whoever called them.
 _RELAYS = (
     *("hf_anydevice.diagnose", "hf_anydevice.patching", "hf_anydevice.cuda_compat.redirect"),
     *("torch._jit_internal", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.overrides"),
@@ -38,6 +39,12 @@ def here(frame: FrameType | None = None) -> Site:
             inside = f"{module}:{frame.f_lineno}"
         frame = frame.f_back
     return Site(frame.f_code.co_filename, frame.f_lineno or 0, inside)
+
+
+def quoted_source(file: str, line: int) -> list[str]:
+    """The user's line as a report shows it, or nothing if the file cannot be read."""
+    source = linecache.getline(file, line).strip()
+    return [f"| {source[:100]}"] if source else []
 
 
 def relative(file: str | Path) -> str:

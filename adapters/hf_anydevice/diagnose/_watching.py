@@ -13,14 +13,14 @@ from .._variables import VERIFIER_REQUEST
 
 
 def process_name(command_process: int) -> str:
-    """Empty for the script that `hf-anydevice run` started. Only for the verifier does the command stay."""
+    """The script's own process has no name. It replaces the command's, unless it is being verified."""
     if command_process == (os.getppid() if VERIFIER_REQUEST in os.environ else os.getpid()):
         return ""
     return f"rank{os.environ['RANK']}" if "RANK" in os.environ else f"pid{os.getpid()}"
 
 
 def should_report(process: str, is_idle: bool) -> bool:
-    """A launcher and a helper process have nothing to tell, and would bury the workers' reports."""
+    """An idle launcher or child process stays silent, so that it does not bury the workers' reports."""
     has_started_workers = any(
         name in sys.modules for name in ("torch.distributed.launcher", "multiprocessing.popen_spawn_posix")
     )

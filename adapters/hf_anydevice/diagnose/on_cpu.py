@@ -22,9 +22,9 @@ from ._devices import backend_in_use
 
 VARIABLE = "HF_ANYDEVICE_ON_CPU"
 _PREFIX = re.compile(r"^(torch\.ops\.)?aten(::|\.)|^(torch\.)?(nn\.)?(functional\.|f\.|tensor\.)?")
-# Tensors get to the CPU and back by these.
+# These operators cannot move, because they carry tensors to the CPU and back.
 _CARRIERS = re.compile(r"copy|_copy_from.*|_local_scalar_dense|item|(new_)?empty.*|resize.*|set")
-# Their notes for the backward kernel differ between devices, so the two move together, under this name.
+# What these save for the backward pass differs between devices, so both passes move, under a shared name.
 _WITH_BACKWARD = {
     "native_layer_norm": "layer_norm",
     "native_group_norm": "group_norm",
@@ -40,7 +40,7 @@ _running = threading.local()
 
 
 def start() -> None:
-    """Call it again whenever a device may have appeared."""
+    """Move the named operators to the CPU. Call this again whenever a device may have appeared."""
     global _served
     backend = backend_in_use()
     device_type = backend.device_type if backend else "cpu"
@@ -120,7 +120,7 @@ def _register(overloads: set[str], backend: Backend) -> None:
     for operator in map(schemas.operator, sorted(overloads)):
         kernel = functools.partial(_run, operator, backend)
         override(library, operator, kernel, key)
-        # One that is written in terms of others has no derivative of its own, so autograd must see them.
+        # An operator that is made of others has no derivative of its own, so autograd must see its parts.
         if schemas.has_kernel(operator, "CompositeImplicitAutograd"):
             override(library, operator, kernel, f"Autograd{key}")
 

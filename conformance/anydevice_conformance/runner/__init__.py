@@ -1,4 +1,4 @@
-"""One run: from what the user asked for to a result file for each device."""
+"""Runs the suites that the user asked for, and writes a result file for each device."""
 
 from __future__ import annotations
 
@@ -137,7 +137,7 @@ def _assemble(
 
 
 def _outcome(journal: Journal, lane: str, test_id: str) -> results.Outcome:
-    """A test whose file could not be collected shares the file's fate."""
+    """A test whose file could not be collected gets the outcome of that file."""
     for name in (test_id, test_id.partition("::")[0], test_id.partition("/")[0]):
         if outcome := journal.outcomes.get((lane, name)):
             return outcome

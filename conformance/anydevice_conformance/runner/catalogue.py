@@ -115,7 +115,15 @@ def _upstream(library: str, files: Sequence[str], checkouts: Mapping[str, Path])
     root = checkouts.get(library) or upstream.fetch(library)
     notes = (upstream.describe_checkout(library, root),) if library in checkouts else ()
     present = tuple(file for file in files if (root / file).is_file())
-    return Part(library, root, present, is_upstream=True, is_checkout=library in checkouts, variables=_OFFLINE, notes=notes)
+    return Part(
+        library,
+        root,
+        present,
+        is_upstream=True,
+        is_checkout=library in checkouts,
+        variables=_OFFLINE,
+        notes=notes,
+    )
 
 
 def _smoke(checkouts: Mapping[str, Path]) -> list[Part]:

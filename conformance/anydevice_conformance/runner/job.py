@@ -1,4 +1,4 @@
-"""One lane's share of a suite, as a pytest process that is started again until the share is done.
+"""Runs some tests of a suite in a pytest process, which is started again until they are all done.
 
 pytest-xdist would restart it too, but learns of a crash from a pipe, which a forked child keeps open.
 """
@@ -71,7 +71,7 @@ def end_with_descendants(pid: int) -> None:
 def _attempt(
     job: Job, variables: Mapping[str, str], meanwhile: Callable[[], None]
 ) -> tuple[str, Outcome] | None:
-    """None, or the test that the process died in."""
+    """Return the test in which the process died, with its outcome, or None if it finished."""
     # Tests write into their working and temporary folders, and a crash cleans up neither.
     with tempfile.TemporaryDirectory(prefix="conf-", ignore_cleanup_errors=True) as folder:
         in_hand, log = Path(folder, IN_HAND), Path(folder, "log")

@@ -1,4 +1,4 @@
-"""Bars on a terminal; in a log, a line when a lane finishes and now and then before."""
+"""Shows progress as bars on a terminal, and as an occasional line in a log."""
 
 from __future__ import annotations
 

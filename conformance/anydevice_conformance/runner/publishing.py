@@ -25,7 +25,9 @@ def public_result(result: Result, ids_from_checkouts: Collection[str]) -> Result
         outcomes = {mode: getattr(test, mode) for mode in MODES}
         test = replace(
             test,
-            **{mode: replace(outcome, message=message(outcome.message)) for mode, outcome in outcomes.items()},
+            **{
+                mode: replace(outcome, message=message(outcome.message)) for mode, outcome in outcomes.items()
+            },
             mended_by=tuple(map(message, test.mended_by)),
             known=test.known and replace(test.known, reason=message(test.known.reason)),
         )
@@ -33,7 +35,9 @@ def public_result(result: Result, ids_from_checkouts: Collection[str]) -> Result
             return test
         name = _public_id(test.id)
         uses[name] += 1  # two tests may differ only in what is now hidden
-        return replace(test, id=name if uses[name] == 1 else f"{name} #{uses[name]}", feature=message(test.feature))
+        return replace(
+            test, id=name if uses[name] == 1 else f"{name} #{uses[name]}", feature=message(test.feature)
+        )
 
     device, environment = result.device, result.environment
     return replace(
@@ -48,12 +52,12 @@ def public_result(result: Result, ids_from_checkouts: Collection[str]) -> Result
 
 
 def _public_id(test_id: str) -> str:
-    """The folders come from the catalogue of suites, so only the file, the names and the parameters are checked."""
+    """The folders come from our catalogue of suites, so only what follows them is checked."""
     place, bracket, parameters = test_id.partition("[")
     file, *names = place.split("::")
     folder, slash, file = file.rpartition("/")
     place = folder + slash + "::".join(map(public_text, [file, *names]))
-    # pytest joins parameters with a hyphen. If one of them is private, its neighbours may be part of its name.
+    # pytest joins parameters with a hyphen. A private name may have hyphens too, so all of them go together.
     pieces = re.sub(r"\]$", "", parameters).split("-")
     is_public = all(public_text(piece) == piece for piece in pieces)
     return place + (bracket + parameters if is_public else "[<hidden>]")

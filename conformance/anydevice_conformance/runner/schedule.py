@@ -20,7 +20,7 @@ from .journal import Journal
 
 @dataclass(frozen=True)
 class Lane:
-    """One column of a run. All its devices share the CPU's lane."""
+    """Where tests run: on the CPU, or on one device with the fixes off (stock) or on (patched)."""
 
     device: Device | None
     mode: Mode
@@ -111,7 +111,7 @@ class Schedule:
         self._show_progress(lane, part)
 
     def _show_progress(self, lane: Lane, part: Part) -> bool:
-        """Whether the lane has run the whole part."""
+        """Also returns whether the lane has run the whole part."""
         self.journal.catch_up()
         if (listed := self.journal.listed.get((lane.name, part.name))) is None:
             return False
@@ -120,7 +120,7 @@ class Schedule:
         return done == len(listed)
 
     def _unexplained(self, lane: Lane, part: Part) -> tuple[str, ...]:
-        """The mended tests whose markers name no fix."""
+        """The tests that pass only with the fixes, and whose marks do not say which fix they need."""
         stock, outcomes = Lane(lane.device, "stock").name, self.journal.outcomes
         return tuple(
             test

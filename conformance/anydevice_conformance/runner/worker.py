@@ -1,4 +1,4 @@
-"""A child process: pytest, with a plug-in that passes over what the journal has and adds the rest to it."""
+"""The child process. It runs pytest on the tests that the journal lacks, and records each outcome."""
 
 from __future__ import annotations
 
@@ -142,7 +142,7 @@ def _end_after(seconds: float) -> None:
 
 
 def _end_with_the_runner() -> None:
-    """It holds our input open. Once it is killed, nothing else would free the device."""
+    """The runner holds our input open. If it is killed, we must end too, or the device stays in use."""
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 

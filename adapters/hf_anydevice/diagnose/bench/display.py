@@ -85,7 +85,7 @@ def show(run: Run, console: Console) -> None:
         measurements = list(group)
         console.print(Text(f"\n{_TASK_NAMES[task]}", "bold"))
         console.print(_chart(measurements, "#" if console.options.ascii_only else "█"))
-        for sentence in dict.fromkeys(map(_excuse, measurements)):
+        for sentence in dict.fromkeys(map(_why_no_times, measurements)):
             if sentence:
                 console.print(Text(sentence, "yellow"))
         for verdict in run.verdicts:
@@ -125,7 +125,7 @@ def _milliseconds(measurement: Measurement) -> str:
     return f"{measurement.median * 1000:,.1f}" if measurement.seconds else "fails"
 
 
-def _excuse(measurement: Measurement) -> str:
+def _why_no_times(measurement: Measurement) -> str:
     case, reason = measurement.case, measurement.limit or measurement.error
     if not reason and (stock := measurement.stock) and not stock.seconds:
         reason = f"without the fixes, {stock.limit or stock.error}"

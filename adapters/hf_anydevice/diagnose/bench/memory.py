@@ -1,4 +1,4 @@
-"""The most memory that tensors held at once, where the runtime keeps no such figure."""
+"""Measures the most memory that tensors held at once, for a runtime that keeps no such figure."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from ...ops.schemas import tensors_in
 
 
 class TensorPeak(TorchDispatchMode):
@@ -24,17 +25,13 @@ class TensorPeak(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self._follow(tree_leaves(result))
+        self._follow(tensors_in(result))
         return result
 
-    def _follow(self, values: Iterable[object]) -> None:
-        for value in values:
-            if (
-                isinstance(value, torch.Tensor)
-                and value.device.type == self._device_type
-                and not value.is_sparse
-            ):
-                storage = value.untyped_storage()
+    def _follow(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.device.type == self._device_type and not tensor.is_sparse:
+                storage = tensor.untyped_storage()
                 if storage not in self._storages:
                     self._storages.add(storage)
                     self._held += storage.nbytes()

@@ -1,4 +1,4 @@
-"""What is to be measured, what came of it, and what follows from it."""
+"""The benchmark's plan, its measurements, and the verdict on whether the device beats the CPU."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Case:
 @dataclass(frozen=True)
 class Measurement:
     case: Case
-    # Trained on or written, in one step.
+    # How many tokens one step trains on or generates.
     tokens: int = 0
     seconds: tuple[float, ...] = ()
     peak_bytes: int | None = None
@@ -84,7 +84,7 @@ def verdicts(measurements: Sequence[Measurement]) -> list[Verdict]:
         if case.device == "cpu" or not measurement.seconds or baseline is None:
             continue
         earlier = found.get((case.task, case.dtype))
-        # A lead that is lost in the spread is no win.
+        # A lead counts only if it is larger than the spread of the times.
         wins = measurement.quartiles[1] < baseline.quartiles[0]
         wins_from = ((earlier and earlier.wins_from) or case.batch_size) if wins else None
         speedup = baseline.median / measurement.median

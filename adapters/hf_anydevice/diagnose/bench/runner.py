@@ -1,4 +1,4 @@
-"""Times each case: warmed up, and with the device's queue drained before the clock is read."""
+"""Times each case after a warm-up, and waits for the device before it reads the clock."""
 
 from __future__ import annotations
 
@@ -11,13 +11,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import transformers
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import hf_anydevice
 
 from ... import backends
 from ..._messages import UsageError
-from .._devices import synchronize
+from .._devices import name_of, synchronize
+from .._simulation import is_simulated
 from . import workloads
+from .display import Run
 from .memory import TensorPeak
 from .results import OUT_OF_MEMORY, Case, Measurement, Plan
 
@@ -25,6 +30,31 @@ from .results import OUT_OF_MEMORY, Case, Measurement, Plan
 _WARM_UP_STEPS = 2
 _FEWEST_STEPS, _MOST_STEPS = 3, 30
 _ENOUGH_SECONDS = 1.5
+
+
+def run(plan: Plan) -> tuple[Run, bool]:
+    """Also returns whether Ctrl-C cut the run short. What was measured until then is kept."""
+    transformers.logging.set_verbosity_error()
+    device = hf_anydevice.device()
+    model = workloads.load(plan)
+    cases = cases_for(plan, model, device)
+    results = measure_all(model, cases, plan.length)
+    measurements = []
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
+    # The bar is redrawn only between cases, because a drawing thread would take time from the steps.
+    progress = Progress(*columns, console=console, transient=True, auto_refresh=False)
+    with contextlib.suppress(KeyboardInterrupt), progress:
+        bar = progress.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            label = f"{case.task}, batch size {case.batch_size}, {case.device} {case.dtype}"
+            progress.update(bar, completed=done, description=label, refresh=True)
+            if not console.is_terminal:
+                console.print(f"{done + 1}/{len(cases)} {label}", highlight=False)
+            measurements.append(next(results))
+    versions = {module.__name__: str(module.__version__) for module in (torch, transformers, hf_anydevice)}
+    machine = str(device), name_of(device), is_simulated(), torch.get_num_threads()
+    return Run(plan, *machine, versions, measurements), len(measurements) < len(cases)
 
 
 def cases_for(plan: Plan, model: Any, device: torch.device) -> list[Case]:

@@ -56,7 +56,7 @@ def _family(config: Any, name: str) -> Any:
 
 
 def prepare(original: Any, case: Case, length: int) -> Workload:
-    """On a copy, so that each case starts from the same weights and counts only its own memory."""
+    """Each case gets a copy of the model, so it starts from the same weights and counts only its memory."""
     vocabulary = original.get_input_embeddings().num_embeddings
     tokens = torch.randint(vocabulary, (case.batch_size, length), generator=torch.Generator().manual_seed(0))
     build = _training if case.task == "train" else _generation
@@ -67,7 +67,7 @@ def _training(model: Any, tokens: torch.Tensor, device: torch.device, dtype: tor
     """As Trainer does it: AdamW on float32 weights, with autocast for a half dtype."""
     model, tokens = model.to(device).train(), tokens.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
-    # A low scale: from the usual one the first steps overflow, skip the optimizer, and seem fast.
+    # With the usual scale, the first steps would overflow, skip the optimizer, and seem fast.
     scaler = torch.amp.GradScaler(device.type, init_scale=8.0) if dtype == torch.float16 else None
 
     def step() -> torch.Tensor:

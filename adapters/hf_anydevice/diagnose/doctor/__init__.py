@@ -10,18 +10,17 @@ from dataclasses import dataclass
 
 from ... import __version__
 from .._simulation import is_simulated
-from .checks import amd, apple, cambricon, outcome, portable, settings
+from ..privacy import public_text
+from .checks import Evidence, amd, apple, cambricon, outcome, portable, settings
 from .checks.amd_cards import cards_of
-from .evidence import Evidence
 from .finding import Finding
 from .machine import Machine
 from .packages import torch_build, version_of
-from ..privacy import public_text
 from .trial import Trial, run_trial
 
 __all__ = ["Machine", "Report", "examine"]
 
-# Causes come before the trial's outcome, which is often only their symptom.
+# `outcome` comes last, because a failure on the device is often only a symptom of an earlier finding.
 _CHECKS = (settings, apple, amd, cambricon, portable, outcome)
 _PACKAGES = ("transformers", "accelerate", "torch_mlu", "torchvulkan", "pytorch_ocl")
 # Only these variables are shown, because they bear on the device.
@@ -70,7 +69,5 @@ def _facts(evidence: Evidence) -> dict[str, str]:
         "AMD cards": ", ".join([card.target or "unknown" for card in cards_of(machine)] or trial.targets),
         "device": f"simulated {device}" if device and is_simulated() else device,
     }
-    variables = {
-        name: value for name, value in sorted(os.environ.items()) if _SHOWN_VARIABLES.fullmatch(name)
-    }
+    variables = {name: os.environ[name] for name in sorted(os.environ) if _SHOWN_VARIABLES.fullmatch(name)}
     return {name: value for name, value in facts.items() if value} | variables

@@ -1,4 +1,4 @@
-"""Whether this user may open a driver's device files, and how to come by the right."""
+"""Checks that the user may open a driver's device files, and says how to get permission."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ def check_access(machine: Machine, check: str, device_files: Sequence[str]) -> I
     if any(mode.st_mode & _GROUP_ACCESS != _GROUP_ACCESS for mode in modes):
         yield problem(
             check,
-            f"{cause} No group may either. Give them to a group and join it, then log out and in again. "
-            "A udev rule would keep that across restarts.",
+            f"{cause} No group has access either. Give them to a group and join it, then log out and in "
+            "again. A udev rule would keep that across restarts.",
             f"sudo chgrp video {' '.join(closed)}",
             f"sudo chmod g+rw {' '.join(closed)}",
             'sudo usermod -aG video "$USER"',

@@ -1,4 +1,4 @@
-"""What a check has to say."""
+"""One thing that a check found, with the commands that put it right."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Finding:
     level: Level
     check: str
     message: str
-    # To be typed in this order. They hold no path or value of the user's, so they need no quoting or hiding.
+    # The user types these in order. They are shown unchanged, so they must hold nothing private.
     commands: tuple[str, ...] = ()
 
 

@@ -39,7 +39,7 @@ class Machine:
         return os.path.exists(self.path(name))  # noqa: PTH110  (Path.exists raises behind a closed folder)
 
     def read(self, name: str) -> str:
-        """Empty if it is absent or closed to this user, as a container's hidden GPUs are."""
+        """A file that is absent or unreadable, such as a hidden GPU's in a container, counts as empty."""
         try:
             return self.path(name).read_text(encoding="utf-8-sig", errors="replace").strip()
         except OSError:
@@ -90,7 +90,7 @@ def library_path() -> list[str]:
 
 
 def _macos_version() -> str:
-    # Not `platform.mac_ver`: a Python built on an old SDK is told 10.16.
+    # `platform.mac_ver` answers 10.16 in a Python that was built with an old SDK.
     command = ["/usr/bin/sw_vers", "-productVersion"]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
 

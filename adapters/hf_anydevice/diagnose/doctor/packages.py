@@ -1,4 +1,4 @@
-"""Which packages are installed, read from their files: importing them may be what crashes."""
+"""Finds the installed packages from their files, because importing one may be what crashes."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class TorchBuild:
 
 
 def release_of(version: str) -> tuple[int, ...]:
-    """Major and minor, or nothing if it is no version."""
+    """The major and the minor number, or an empty tuple if the text is not a version."""
     found = re.match(r"(\d+)(?:\.(\d+))?", version)
     return (int(found[1]), int(found[2] or 0)) if found else ()
 

@@ -1,4 +1,4 @@
-"""Tries torch and the device in a child process, so that a crash or a hang becomes an answer."""
+"""The trial: a child process tries torch and the device, so that a crash or a hang can be reported."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Trial:
     built_targets: list[str] = field(default_factory=list)
     # By dtype: the largest error of a matrix product, as a share of the largest entry.
     errors: dict[str, float] = field(default_factory=dict)
-    # By known fault that was tried: each wrong call. And what to set to go round them.
+    # The wrong calls for each known fault that was tried, and the setting that moves them to the CPU.
     kernels: dict[str, list[str]] = field(default_factory=dict)
     on_cpu: str = ""
     fixes: list[dict[str, str]] = field(default_factory=list)
@@ -85,7 +85,7 @@ def run_trial(machine: Machine, seconds_per_step: float) -> Trial:
             trial.timed_out = True
             trial.failures[trial.last_step] = f"no answer within {seconds_per_step:g} s"
         finally:
-            child.kill()  # and no wait: a process that is stuck in a GPU driver does not die
+            child.kill()  # we do not wait, because a process that is stuck in a GPU driver does not die
     return trial
 
 

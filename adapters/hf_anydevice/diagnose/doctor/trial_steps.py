@@ -1,4 +1,4 @@
-"""The child's side of the trial. It reports as it goes, because any line may be its last."""
+"""The steps that the trial's child process runs. It reports after each, because the next may crash."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _open_device() -> None:
         if backend.is_named and (reason := backend.why_no_device()):
             raise RuntimeError(reason)
     elif backend is not None and not backend.is_available():
-        torch.empty(1, device=backend.device_type)  # only to hear why
+        torch.empty(1, device=backend.device_type)  # this raises the runtime's own explanation
     device = hf_anydevice.device()
     _report(device=device.type, device_name=name_of(device))
     if torch.version.hip and device.type == "cuda":
@@ -103,7 +103,7 @@ def _try_known_faults() -> None:
         return
     kernels, found = {}, Report()
     for name, case in CASES.items():
-        # A device may lack the dtype, and an error is no silent fault.
+        # A device may lack the dtype, and only wrong numbers are looked for here.
         with contextlib.suppress(RuntimeError, TypeError):
             if case.is_quick:
                 with checking_every_call(device) as report:
@@ -115,14 +115,12 @@ def _try_known_faults() -> None:
 
 def _apply_fixes() -> None:
     from ... import backends
-    from ..._catalogue import catalogue
+    from ..._catalogue import import_all_targets
 
     if backends.current() is None or not _variables.fixes_are_on():
         return
     for library in ("accelerate", "transformers"):
         if importlib.util.find_spec(library):
             importlib.import_module(library)
-    for module in dict.fromkeys(module for fix in catalogue() for module in fix.waits_for):
-        with contextlib.suppress(ImportError):  # not every release has every module
-            importlib.import_module(module)
+    import_all_targets()
     _report(fixes=[dataclasses.asdict(status) for status in hf_anydevice.status()])

@@ -1,6 +1,6 @@
 """Makes a text safe to post in public, by keeping only the terms that are known to be public.
 
-The doctor's report and every conformance result pass through `public_text`. docs/conformance.md has the rules.
+The doctor's report and every conformance result pass through `public_text`. See docs/conformance.md.
 """
 
 from __future__ import annotations
@@ -41,21 +41,17 @@ def _rewritten(text: str, done: int, stop: int, names: frozenset[str]) -> str:
         term, (start, end) = found[0], found.span()
         if found["mark"]:
             term = found["mark"] + _quotation(found, names) + found["mark"]
-        elif found["chip"] or is_public(term, names) or _is_in_our_sentence(found):
-            pass
-        elif re.search(r"[/\\]", term) and (tail := _END_OF_PATH.search(text, start + _last_slash(term), stop)):
-            end = max(end, tail.end())
-            term = _path(text[start:end], names)
-        else:
-            version, plus, _ = term.partition("+")
-            term = f"{version}+{HIDDEN}" if plus and re.fullmatch(r"\d+(\.\d+){1,2}\w{0,3}", version) else HIDDEN
+        elif not (found["chip"] or is_public(term, names) or _is_in_our_sentence(found)):
+            folders = re.match(r".*[/\\]", term)
+            if folders and (tail := _END_OF_PATH.search(text, start + folders.end(), stop)):
+                end = max(end, tail.end())
+                term = _path(text[start:end], names)
+            else:
+                version = re.match(r"\d+(\.\d+){1,2}(a\d|\.dev\d+)?\+", term)
+                term = version[0] + HIDDEN if version else HIDDEN
         pieces += [text[done:start], term]
         done = end
     return "".join([*pieces, text[done:stop]])
-
-
-def _last_slash(term: str) -> int:
-    return term.replace("\\", "/").rindex("/")
 
 
 def _quotation(found: re.Match[str], names: frozenset[str]) -> str:
@@ -84,7 +80,7 @@ def _path(path: str, names: frozenset[str]) -> str:
     for start in range(max(0, len(parts) - 10), len(parts)):
         if (file := "/".join(parts[start:])) in _vocabulary.of_the_libraries().files:
             return f"<path>/{file}{line}"
-    is_torch_source = {"ATen", "c10", "csrc"}.intersection(parts) and re.fullmatch(r"\w+\.(cpp|cu|h|mm)", parts[-1])
+    is_torch_source = re.search(r"/(aten/src/ATen|c10|torch/csrc)/[\w/]+\.(cpp|cu|h|mm)$", "/".join(parts))
     if is_torch_source or (_PUBLIC_KIND_OF_FILE.fullmatch(parts[-1]) and is_public(parts[-1], names)):
         return f"<path>/{parts[-1]}{line}"
     return f"<path>{line}" if parts[-1].endswith(".py") else "<path>"

@@ -27,13 +27,13 @@ _SAFE_FORMS = (
     r"(hsa_override_gfx_version_|device-gfx)[\da-f]{1,4}",
 )
 _SAFE_FORM = re.compile("|".join(_SAFE_FORMS), re.IGNORECASE)
-# Names in a driver, in torch's C++ code, in a model or in upstream's tests, which no installed source spells out.
+# Installed source does not spell out the names in a driver, in torch's C++ code, in a model or in a test.
 _NAME_IN_CODE = re.compile(
-    r"(aten::|aten\.|c10::|at::|torch\.|test_|Test|kIOGPU|HSA_|MPS|MTL|CN|VK_|CL_|(hip|miopen|rocblas|cnnl|cnrt)[A-Z_])"
-    r"[\w.:]+|[\w.]+(Error|Exception|Warning|Test|Tester|Backward\d|\.weight|\.bias)"
+    r"(aten::|aten\.|c10::|at::|torch\.|test_|Test|kIOGPU|HSA_|MPS|MTL|CN|VK_|CL_)[\w.:]+"
+    r"|(hip|miopen|rocblas|cnnl|cnrt)[A-Z_]\w+|[\w.]+(Error|Exception|Warning|Test|Tester|Backward\d|\.weight|\.bias)"
 )
 _NAMING_VARIABLE = re.compile(r"(USER|NAME|HOST|PROJECT|ENTITY|ENV|TOKEN|KEY|PASSWORD|SECRET)$")
-_NOBODYS_NAMES = {*MENDED, "hf-anydevice", "python", "cpu", "gpu", "cuda", "mps", "rocm", "mlu", "true", "false"}
+_NOT_NAMES = {*MENDED, "hf-anydevice", "python", "cpu", "gpu", "cuda", "mps", "rocm", "mlu", "true", "false"}
 
 
 def is_public(term: str, names: frozenset[str]) -> bool:
@@ -49,7 +49,7 @@ def is_public(term: str, names: frozenset[str]) -> bool:
     if library := re.fullmatch(r"(.+\.so)(\.\d{1,2}){1,3}", term):
         return is_public(library[1], names)
     # A setting such as `max_split_size_mb:128`, or a place such as `test_hooks.py:12`.
-    if setting := re.fullmatch(r"(\w+_\w+|\w+\.py|\w+\.mm|(?:torch|transformers)\.[\w.]+):(\d+|True|False)", term):
+    if setting := re.fullmatch(r"(\w+_\w+|\w+\.py|\w+\.mm):(\d+|True|False)", term):
         return is_public(setting[1], names)
     words = {word.lower() for word in _vocabulary.WORD.findall(term)} - {"test"}
     is_name_in_code = _NAME_IN_CODE.fullmatch(term) and not re.search(r"\d{5}|\d\.\d", term)
@@ -61,7 +61,7 @@ def own_names() -> frozenset[str]:
     values = [value for name, value in os.environ.items() if _NAMING_VARIABLE.search(name)]
     values += [platform.node(), sys.prefix]
     for ask in (getpass.getuser, Path.home, Path.cwd):
-        with contextlib.suppress(KeyError, OSError, ImportError, RuntimeError):  # a container may lack any of them
+        with contextlib.suppress(KeyError, OSError, ImportError, RuntimeError):  # a container may lack one
             values.append(str(ask()))
     names = re.split(r"[\s./\\]+", " ".join(values).lower())
-    return frozenset(name for name in names if len(name) > 1) - _NOBODYS_NAMES
+    return frozenset(name for name in names if len(name) > 1) - _NOT_NAMES

@@ -6,9 +6,11 @@ import builtins
 import collections
 import errno
 import functools
+import itertools
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,9 +82,11 @@ def _terms_in(code: str) -> set[str]:
     return {*terms, *attributes, *re.findall(r'"\w+"', code)} - {""}
 
 
-def _files(packages: tuple[str, ...], folders: list[str], pattern: str) -> list[tuple[Path, str]]:
-    found = ((file, folder) for folder in folders for name in packages for file in Path(folder, name).rglob(pattern))
-    return [(file, file.relative_to(folder).as_posix()) for file, folder in found if os.access(file, os.R_OK)]
+def _files(packages: tuple[str, ...], folders: list[str], pattern: str) -> Iterator[tuple[Path, str]]:
+    for folder, package in itertools.product(folders, packages):
+        for file in Path(folder, package).rglob(pattern):
+            if os.access(file, os.R_OK):
+                yield file, file.relative_to(folder).as_posix()
 
 
 def _code(file: Path) -> str:

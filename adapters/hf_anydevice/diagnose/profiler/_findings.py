@@ -21,7 +21,7 @@ MANY_CALLS = 200
 FULL_MEMORY = 0.9
 DATA_SHARE = 0.3
 
-# Within a rank, the time spent in the calls decides. What the host cannot time has a rank of its own.
+# Findings of one rank are sorted by their time. A cause that cannot be timed has a rank of its own.
 _RANKS = {"memory": 0, "model-on-cpu": 1, "quadratic-attention": 3, "changing-shapes": 4, "small-work": 5}
 _TIMED_RANK = 2
 
@@ -40,6 +40,12 @@ _SYNCS = {
         "Remove it from the loop: the next step has to allocate all over again.",
     ),
 }
+_COPIES = {
+    "download": ("Data was copied from", "Do this work on the device, or `torch.cat` there and copy once."),
+    "same upload": ("An unchanged tensor was sent to", "Move it once, before the loop, and keep it there."),
+    "tiny upload": ("Single numbers were sent to", "Build one tensor of them, and move that."),
+}
+_NO_LOSS_FILTER = "Pass logging_nan_inf_filter=False to TrainingArguments. A NaN loss then shows in the log."
 _USE_FLASH = (
     'Load the model with attn_implementation="flash_attention_2", or call flash_attn.flash_attn_func: '
     "hf-anydevice runs both in linear memory."
@@ -59,7 +65,7 @@ class Finding:
 
 
 def find(tallies: Tallies) -> list[Finding]:
-    """The most important first."""
+    """The most important finding comes first."""
     judges = (_memory, _cpu_model, _data, _fallbacks, _syncs, _copies, _attention, _shapes, _small_work)
     findings = [finding for judge in judges for finding in judge(tallies)]
     return sorted(findings, key=lambda f: (_RANKS.get(f.kind, _TIMED_RANK), -(f.seconds or 0), -f.count))
@@ -85,29 +91,20 @@ def _inside(site: Site) -> str:
 
 
 def _syncs(tallies: Tallies) -> Iterator[Finding]:
+    filters = {place.site for place, tally in tallies.about("loss filter") if tally.count >= STEADY_STEPS}
     for place, tally in tallies.about("sync"):
-        if _repeats(place, tally):
+        if place.site in filters or _repeats(place, tally):
             what, remedy = _SYNCS.get(place.what, (f"{place.what}()", _KEEP_ON_DEVICE))
-            if place.site.inside:
+            if place.site in filters:
+                what, remedy = "Trainer's test of the loss for NaN", _NO_LOSS_FILTER
+            elif place.site.inside:
                 remedy = "Look for an option of that library that avoids it, or make each step larger."
             summary = f"The host waited for the device {_times(tally.count)}, at {what}{_inside(place.site)}."
             yield _finding("host-sync", place.site, tally.count, tally.seconds, summary, remedy)
 
 
 def _copies(tallies: Tallies) -> Iterator[Finding]:
-    for topic, what, remedy in (
-        (
-            "download",
-            "Data was copied from",
-            "Do this work on the device, or `torch.cat` there and copy once.",
-        ),
-        (
-            "same upload",
-            "An unchanged tensor was sent to",
-            "Move it once, before the loop, and keep it there.",
-        ),
-        ("tiny upload", "Single numbers were sent to", "Build one tensor of them, and move that."),
-    ):
+    for topic, (what, remedy) in _COPIES.items():
         for place, tally in tallies.about(topic):
             if _repeats(place, tally, bursts_only=topic == "tiny upload"):
                 summary = (
@@ -152,10 +149,7 @@ def _small_work(tallies: Tallies) -> Iterator[Finding]:
         return
     elements = tallies.device_elements / tallies.device_calls
     if elements < SMALL_RESULT and tallies.device_multiply_adds <= SMALL_PRODUCT * tallies.device_products:
-        by_line: dict[Site, int] = {}
-        for place, tally in samples:
-            line = place.site._replace(inside="")
-            by_line[line] = by_line.get(line, 0) + tally.count
+        busiest, _ = max(samples, key=lambda pair: pair[1].count)
         summary = (
             f"{tallies.device_calls:,} calls made {math.ceil(elements):,} elements each on average: "
             "starting one costs more than its arithmetic."
@@ -163,9 +157,7 @@ def _small_work(tallies: Tallies) -> Iterator[Finding]:
         remedy = (
             "Use larger batches, or stay on the CPU. `hf-anydevice bench` shows from where the device wins."
         )
-        yield _finding(
-            "small-work", max(by_line, key=by_line.__getitem__), tallies.device_calls, None, summary, remedy
-        )
+        yield _finding("small-work", busiest.site, tallies.device_calls, None, summary, remedy)
 
 
 def _cpu_model(tallies: Tallies) -> Iterator[Finding]:

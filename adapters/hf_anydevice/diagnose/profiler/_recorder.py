@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
@@ -21,19 +20,8 @@ from ._trace import Trace
 # From this length on, a score matrix is far larger than the queries, keys and values together.
 LONG_SEQUENCE = 1024
 
-_READS_VALUES = (
-    *("item", "tolist", "equal", "allclose", "is_nonzero"),
-    *(
-        "__bool__",
-        "__complex__",
-        "__contains__",
-        "__float__",
-        "__format__",
-        "__index__",
-        "__int__",
-        "__repr__",
-    ),
-)
+_READS_VALUES = ("item", "tolist", "equal", "allclose", "is_nonzero", "__contains__")
+_CONVERTS = ("__bool__", "__complex__", "__float__", "__format__", "__index__", "__int__", "__repr__")
 # The host must learn the size of the result before it can go on.
 _SIZED_BY_VALUES = ("argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive")
 _COPIES = ("as_tensor", "asarray", "cpu", "cuda", "tensor", "to", "type", "type_as")
@@ -44,6 +32,7 @@ _PRODUCTS = {
     **dict.fromkeys(("addmm", "baddbmm"), 2),
 }
 _RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
+_OUR_ATTENTION = "hf_anydevice.attention"
 _MAX_REMEMBERED = 20_000
 
 
@@ -67,6 +56,10 @@ def _on_host(value: object) -> TypeGuard[Tensor]:
     return type(value) in (Tensor, Parameter) and value.is_cpu  # type: ignore[attr-defined]
 
 
+def _is_long(query: Any, key: Any, dim: int) -> bool:
+    return _on_device(query) and min(query.shape[dim], key.shape[dim]) >= LONG_SEQUENCE
+
+
 class Recorder:
     """A step ends at `backward`, or, where there is none, when a weight is used for the second time."""
 
@@ -83,7 +76,7 @@ class Recorder:
 
     def handlers(self) -> dict[str, Handler]:
         return {
-            **dict.fromkeys(_READS_VALUES + _SIZED_BY_VALUES, self._sync),
+            **dict.fromkeys(_READS_VALUES + _CONVERTS + _SIZED_BY_VALUES, self._sync),
             **dict.fromkeys(("__getitem__", "__setitem__"), self._index),
             **dict.fromkeys(_COPIES, lambda call: self._copy(call, *call.arguments[:1], target=call.result)),
             **dict.fromkeys(_PRODUCTS, self._product),
@@ -91,6 +84,7 @@ class Recorder:
             "backward": self._backward,
             "copy_": lambda call: self._copy(call, *call.arguments[1:2], target=call.result),
             "embedding": lambda call: self._use(call.name, *call.arguments[:2]),
+            "isnan": self._test_for_nan,
             "multi_head_attention_forward": self._multi_head_attention,
             "repeat_interleave": self._repeat,
             "scaled_dot_product_attention": self._attention,
@@ -104,7 +98,7 @@ class Recorder:
         self.tallies.add(Place(topic, here(), what), seconds, amount, shape)
 
     def sample(self) -> None:
-        self.note("work", "")
+        self.tallies.add(Place("work", _users_line(), ""))
         self.measure_memory()
 
     def measure_memory(self) -> None:
@@ -126,7 +120,7 @@ class Recorder:
             self.note("out of memory", "")
 
     def falling_back(self, operator: str, handler: Handler | None) -> Handler:
-        """A runtime warns only once, so each later call of the same function on the device counts as well."""
+        """A runtime warns of a fallback only once, so later calls of the same function are counted too."""
 
         def count(call: Call) -> None:
             if any(map(_on_device, (*call.arguments, call.result))):
@@ -139,6 +133,11 @@ class Recorder:
     def _sync(self, call: Call) -> None:
         if call.arguments and _on_device(tensor := call.arguments[0]):
             self.note("sync", call.name, call.seconds, shape=tensor.shape)
+
+    def _test_for_nan(self, call: Call) -> None:
+        """Trainer calls `isnan` only to keep a bad loss out of its log, and waits for the answer at once."""
+        if _on_device(call.result) and here().inside.startswith("transformers.trainer:"):
+            self.note("loss filter", "")
 
     def _index(self, call: Call) -> None:
         index = call.arguments[1]
@@ -239,22 +238,18 @@ class Recorder:
         names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
         given = dict(zip(names, call.arguments, strict=False)) | call.options
         query, key = given["query"], given["key"]
-        if (
-            self._backend is None
-            or not _on_device(query)
-            or min(query.shape[-2], key.shape[-2]) < LONG_SEQUENCE
-        ):
+        if self._backend is None or not _is_long(query, key, dim=-2):
             return
         more = given.get("dropout_p", 0.0), given.get("is_causal", False), given.get("enable_gqa", False)
         if not self._backend.fuses_attention(query, key, given["value"], given.get("attn_mask"), *more):
             self._note_scores(call, "unfused", (*query.shape[:-1], key.shape[-2]))
 
     def _multi_head_attention(self, call: Call) -> None:
-        """torch.nn's own attention, whose inner calls no mode sees. Its inputs are (length, batch, width)."""
+        """The calls inside torch.nn's own attention cannot be seen. Its inputs are (length, batch, width)."""
         query, key, _, width, heads, weight = call.arguments[:6]
         self._use(call.name, query, weight)
         self._count_work(call, weight, 4 * query.numel() * width)
-        if self._backend is None or not _on_device(query) or min(len(query), len(key)) < LONG_SEQUENCE:
+        if self._backend is None or not _is_long(query, key, dim=0):
             return
         batch = query.shape[1] if query.dim() == 3 else 1
         if call.options.get("need_weights", True):
@@ -267,10 +262,10 @@ class Recorder:
 
     def _softmax(self, call: Call) -> None:
         scores = call.result
-        if _on_device(scores) and scores.dim() >= 2 and scores.shape[-1] == scores.shape[-2] >= LONG_SEQUENCE:
-            caller = sys._getframe(3).f_globals.get("__name__", "")
-            if not caller.startswith("hf_anydevice.attention"):  # a tile of fixed size
-                self._note_scores(call, "softmax", scores.shape)
+        is_square = _on_device(scores) and scores.dim() >= 2 and scores.shape[-1] == scores.shape[-2]
+        # Our own attention works on tiles, whose size does not grow with the input.
+        if is_square and scores.shape[-1] >= LONG_SEQUENCE and not here().inside.startswith(_OUR_ATTENTION):
+            self._note_scores(call, "softmax", scores.shape)
 
     def _note_scores(self, call: Call, what: str, shape: tuple[int, ...]) -> None:
         tally = self.tallies.add(Place("attention", _users_line(), what), call.seconds, math.prod(shape))
@@ -279,5 +274,5 @@ class Recorder:
 
 
 def _users_line() -> Site:
-    """For causes that belong to the line as a whole, whichever layer of a model shows them."""
+    """Some causes belong to the user's line as a whole, whichever layer of a model shows them."""
     return here()._replace(inside="")

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import linecache
 import textwrap
 from typing import Any
 
-from .._sites import relative
+from .._sites import quoted_source, relative
 from ._findings import Finding
 
 VERSION = 1
@@ -42,8 +41,7 @@ class Report:
         for rank, finding in enumerate(shown, 1):
             time = "" if finding.seconds is None else f"  ({finding.seconds:.2f} s)"
             lines += ["", f"{rank}. {finding.kind}  {relative(finding.file)}:{finding.line}{time}"]
-            if source := linecache.getline(finding.file, finding.line).strip():
-                lines.append(f"   | {source[:100]}")
+            lines += [f"   {line}" for line in quoted_source(finding.file, finding.line)]
             for sentence in (finding.summary, finding.remedy):
                 lines += textwrap.wrap(sentence, 100, initial_indent="   ", subsequent_indent="   ")
         if len(shown) < len(self.findings):

@@ -1,4 +1,4 @@
-"""One profile: sets the watchers up, takes them down, and writes what they saw."""
+"""Starts and stops the watching of a script, and writes the report."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from ...patching import Original, Patcher
 from .._devices import backend_in_use
 from .._simulation import is_simulated
 from .._watching import hide_from_compiler, process_name, should_report
-from . import Request
 from ._findings import find
 from ._recorder import Recorder
 from ._report import Report
@@ -30,29 +29,28 @@ from ._watcher import Watcher
 
 
 class Session:
-    def __init__(self, request: Request) -> None:
-        self._request = request
+    def __init__(self, trace: Trace | None = None) -> None:
         self._backend = backend_in_use()
-        self._trace = Trace() if request.trace_path else None
-        self._recorder = Recorder(self._backend, self._trace)
-        self._watcher = Watcher(self._recorder, self._trace)
+        self._trace = trace
+        self.recorder = Recorder(self._backend, self._trace)
+        self.watcher = Watcher(self.recorder, self._trace)
         self._patch = Patcher()
         self._started = perf_counter()
 
     def start(self) -> None:
         self._watch_loaders()
         self._watch_explicit_waits()
-        cpu.observers.append(note := functools.partial(self._recorder.note, "fallback"))
+        cpu.observers.append(note := functools.partial(self.recorder.note, "fallback"))
         self._patch.on_undo(lambda: cpu.observers.remove(note))
         hide_from_compiler(Watcher.__torch_function__)
-        self._watcher.__enter__()
+        self.watcher.__enter__()
 
     def stop(self) -> Report:
-        self._watcher.is_on = False
-        if torch.overrides._get_current_function_mode() is self._watcher:  # else the script left one on top
-            self._watcher.__exit__(None, None, None)
+        self.watcher.is_on = False
+        if torch.overrides._get_current_function_mode() is self.watcher:  # else the script left one on top
+            self.watcher.__exit__(None, None, None)
         self._patch.undo()
-        tallies = self._recorder.tallies
+        tallies = self.recorder.tallies
         findings = find(tallies)
         device = "cpu"
         if self._backend is not None and (tallies.device_calls or self._backend.is_available()):
@@ -63,30 +61,6 @@ class Session:
         return Report(
             device, is_simulated(), seconds, tallies.steps, tallies.device_calls, tallies.peak_bytes, findings
         )
-
-    def start_until_exit(self) -> None:
-        """Python runs exit handlers after an exception and after Ctrl-C too."""
-        self.start()
-        atexit.register(self._finish)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._abandon)
-
-    def _abandon(self) -> None:
-        """A forked child, such as a DataLoader's worker, has only a copy of its parent's counts."""
-        self._watcher.is_on = False
-        atexit.unregister(self._finish)
-
-    def _finish(self) -> None:
-        tallies = self._recorder.tallies
-        process = process_name(self._request.command_process)
-        if not should_report(process, is_idle=not (tallies.device_calls or tallies.places)):
-            return
-        report = self.stop()
-        print(f"\n{report.text(process and f' ({process})')}", file=sys.stderr)
-        if self._request.report_path:
-            _write(self._request.report_path, process, json.dumps(report.document(), indent=2))
-        if self._request.trace_path and self._trace is not None:
-            _write(self._request.trace_path, process, json.dumps(self._trace.document()))
 
     def _watch_loaders(self) -> None:
         last_batch_at: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
@@ -100,19 +74,19 @@ class Session:
                 self._trace.span("waiting for data", started, now - started)
             # The first batch also waits for the workers to start, and no work has preceded it.
             if batches._num_yielded > 1 and batches in last_batch_at:
-                self._recorder.note(
+                self.recorder.note(
                     "data", str(batches._num_workers), now - started, now - last_batch_at[batches]
                 )
             last_batch_at[batches] = now
             return batch
 
     def _watch_explicit_waits(self) -> None:
-        """These are no tensor operations, so the mode does not see them."""
+        """These calls are not tensor operations, so the watcher does not see them."""
 
         def timed(name: str, original: Original, /, *arguments: Any, **options: Any) -> Any:
             started = perf_counter()
             result = original(*arguments, **options)
-            self._recorder.note("sync", name, perf_counter() - started)
+            self.recorder.note("sync", name, perf_counter() - started)
             return result
 
         runtime = self._backend and getattr(torch, self._backend.device_type, None)
@@ -122,8 +96,29 @@ class Session:
                     self._patch.around(module, name)(functools.partial(timed, name))
 
 
-def _write(path: str, process: str, text: str) -> None:
-    file = Path(path)
+def profile_until_exit(command_process: int, report_path: str | None, trace_path: str | None) -> None:
+    """Python runs its exit handlers after an exception or Ctrl-C too, so a report is still printed."""
+    trace = Trace() if trace_path else None
+    session, owner = Session(trace), os.getpid()
+    session.start()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: setattr(session.watcher, "is_on", False))
+
+    @atexit.register
+    def finish() -> None:
+        tallies, process = session.recorder.tallies, process_name(command_process)
+        # A forked child, such as a DataLoader's worker, has only a copy of its parent's counts.
+        if os.getpid() != owner or not should_report(process, not (tallies.device_calls or tallies.places)):
+            return
+        report = session.stop()
+        print(f"\n{report.text(process and f' ({process})')}", file=sys.stderr)
+        if report_path:
+            _write(Path(report_path), process, json.dumps(report.document(), indent=2))
+        if trace_path and trace is not None:
+            _write(Path(trace_path), process, json.dumps(trace.document()))
+
+
+def _write(file: Path, process: str, text: str) -> None:
     if process:
         file = file.with_name(f"{file.stem}.{process}{file.suffix}")
     try:

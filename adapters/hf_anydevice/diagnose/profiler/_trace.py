@@ -28,13 +28,8 @@ class Trace:
         events = []
         process = os.getpid()
         for phase, name, time, value in sorted(self._events, key=lambda event: event[2]):
-            event = {
-                "ph": phase,
-                "name": name,
-                "ts": _microseconds(time - self._origin),
-                "pid": process,
-                "tid": 0,
-            }
+            since_start = _microseconds(time - self._origin)
+            event = {"ph": phase, "name": name, "ts": since_start, "pid": process, "tid": 0}
             if phase == "X":
                 event["dur"] = _microseconds(value)
             elif phase == "C":

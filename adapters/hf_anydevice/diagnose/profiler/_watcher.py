@@ -1,4 +1,4 @@
-"""Sees every torch call that Python makes on this thread, and hands the telling ones to the recorder."""
+"""Sees every torch call that Python makes on this thread, and passes those that matter to the recorder."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from ..._messages import warn_once
 from ._recorder import Call, Recorder
 from ._trace import Trace
 
-# Finding the user's line is dear, so for calls that are only counted it is done once in so many. A prime,
-# so that it does not keep in step with a loop.
+# Finding the user's line is slow, so for calls that are only counted it is done once in this many. The
+# number is a prime, so that it does not keep in step with a loop.
 _SAMPLE_PERIOD = 97
 _FALLS_BACK = re.compile(r"The operator '(?:aten::)?([^']+)' is not currently supported on the")
 
 
 class Watcher(TorchFunctionMode):
-    """A mode and not `torch.profiler`, which keeps every event, and which the script may want for itself."""
+    """`torch.profiler` is not used, because it keeps every event and the script may need it for itself."""
 
     def __init__(self, recorder: Recorder, trace: Trace | None) -> None:
         super().__init__()
@@ -59,10 +59,9 @@ class Watcher(TorchFunctionMode):
         try:
             if self._trace is not None:
                 self._trace.span(name, started, seconds)
-            if self._listener.operator is not None:
-                self._handlers[name] = self._recorder.falling_back(
-                    self._listener.take(), self._handlers.get(name)
-                )
+            if (operator := self._listener.operator) is not None:
+                self._listener.operator = None
+                self._handlers[name] = self._recorder.falling_back(operator, self._handlers.get(name))
             if handler := self._handlers.get(name):
                 handler(Call(name, args, kwargs, result, seconds))
             if type(result) is Tensor and not (result.is_cpu or result.is_meta or name in _MOVES):
@@ -84,7 +83,7 @@ _MOVES = frozenset(("to", "detach"))
 
 
 class _FallbackListener:
-    """Stands where a warning filter has its pattern, so it hears warnings that the script has silenced.
+    """Takes the place of a warning filter's pattern, so it sees even warnings that the script silences.
 
     Such a warning is the only sign that a runtime ran an operator on the CPU by itself.
     """
@@ -94,7 +93,3 @@ class _FallbackListener:
     def match(self, text: str) -> None:
         if found := _FALLS_BACK.search(text):
             self.operator = found[1].partition(".")[0]
-
-    def take(self) -> str:
-        operator, self.operator = self.operator, None
-        return operator or ""

@@ -1,4 +1,4 @@
-"""Where a call has several right answers, what they have in common.
+"""For a call that has several right answers, these functions extract what all of them have in common.
 
 Each takes the outputs and the call's arguments. They use torch alone, because their source is copied into
 the script that shows a fault.
@@ -22,7 +22,7 @@ def as_given(outputs: list[Any], given: dict[str, Any]) -> list[Any]:
 
 
 def first_output(outputs: list[Any], given: dict[str, Any]) -> list[Any]:
-    """The others are the device's own notes for its backward kernel."""
+    """The other outputs are saved for the backward pass, and differ between devices."""
     return outputs[:1]
 
 
@@ -83,7 +83,7 @@ def triangle(outputs: list[Any], given: dict[str, Any]) -> list[Any]:
 
 
 def summed_over_batches(outputs: list[Any], given: dict[str, Any]) -> list[Any]:
-    """Autograd does it if the kernel has not."""
+    """Autograd sums over the batches if the kernel has not."""
     return [outputs[0].sum_to_size(given["x1"].shape)]
 
 

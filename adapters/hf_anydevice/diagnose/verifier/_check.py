@@ -1,4 +1,4 @@
-"""One call, held against the CPU: its inputs are copied before it runs, and judged with its outputs after."""
+"""Checks one call: its inputs are copied before it runs, and the CPU then repeats it on the copies."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from ._tolerance import Tolerance, Tolerances, is_elementwise, is_inexact
 
 # Each entry of their lists is worked on by itself.
 _BY_ENTRY = re.compile(r"_foreach_.*|_fused_(adam|sgd|adagrad).*")
-# The bounds of each shake, in roundings. The first two find the other side of a kink or a step.
+# A shake moves each input by this many rounding errors. The first two cross a kink or a step in a function.
 _SHAKES = ((1, 1), (-1, -1), (-1, 1), (-1, 1), (-1, 1))
 TOO_LARGE = "are too large to repeat"
 
 
 class Unchecked(Exception):
-    """Its text follows "calls that"."""
+    """A call cannot be checked. The text completes the words "calls that" in the report."""
 
 
 class Inconclusive(Unchecked):
@@ -53,7 +53,7 @@ class Check:
         self.law = None
         if _draws.is_random(operator, given):
             if (law := _draws.law_for(self.name, given)) is None:
-                raise Unchecked("draw random numbers by a law that is not known here")
+                raise Unchecked("draw random numbers from a distribution that the verifier does not know")
             self.law = law
         elif _answers.NOT_COMPARABLE.fullmatch(self.name):
             raise Unchecked("have several right answers")
@@ -146,7 +146,7 @@ class Check:
         return ""
 
     def _hear_second_opinions(self, suspects: dict[int, Comparison], rounding: float) -> None:
-        """How hard is this call for any kernel of this precision?"""
+        """Allow for the error that any right kernel of this precision would make on these inputs."""
         is_separate = is_elementwise(self.operator)
         with contextlib.suppress(RuntimeError):  # the CPU may lack this precision
             plain = self._on_cpu_as_it_is()
@@ -175,7 +175,7 @@ class Check:
             yield self._on_cpu(given)
 
     def _harm_to_source(self) -> str:
-        """Not for a copy within the device, whose two ends may overlap."""
+        """Say if a copy changed its source. One within the device is exempt, since its ends may overlap."""
         is_download = self.name == "copy_" and self.given["self"].is_cpu
         if not (is_download or self.name == "_to_copy"):
             return ""
@@ -185,7 +185,7 @@ class Check:
 
 
 def _entries_that_fit(given: dict[str, Any]) -> list[int] | None:
-    """An optimizer's call holds the whole model. Then one entry of each shape stands for the others."""
+    """An optimizer's call holds the whole model. If that is too large, check one entry of each shape."""
     if _host.fits(2 * _host.bytes_to_repeat(tensors_in(given))):
         return None
     lists = [value for value in given.values() if isinstance(value, list) and value]

@@ -1,4 +1,4 @@
-"""One output beside the CPU's, a piece at a time, so that comparing takes little memory of its own."""
+"""Compares one output with the CPU's, a piece at a time, so that comparing takes little memory."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Comparison:
     def __init__(
         self, actual: Tensor, expected: Tensor, before: Tensor | None, tolerance: Tolerance | None
     ) -> None:
-        """`before` is what an output that was written in place held. No tolerance means none."""
+        """`before` is what an in-place output held. With no tolerance, values must be equal."""
         self.tolerance = tolerance
         self._shapes = list(actual.shape), list(expected.shape)
         self._actual, self._expected = actual.reshape(-1), expected.reshape(-1)

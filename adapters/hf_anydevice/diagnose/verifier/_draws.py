@@ -1,4 +1,4 @@
-"""A random operator cannot be repeated, so its draws are held to its law. Nothing here draws a number.
+"""A random operator cannot be repeated, so its draws are tested against its law (its distribution).
 
 Each law takes the outputs and the call's arguments, and says what is wrong. They use torch alone, because
 their source is copied into the script that shows a fault.

@@ -26,7 +26,7 @@ def room() -> int:
 
 
 def bytes_to_repeat(tensors: Iterable[Tensor]) -> int:
-    """For a copy of each, and for one of twice the precision."""
+    """The memory for a copy of each tensor, and for a second copy at twice the precision."""
     return sum(3 * tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
@@ -36,7 +36,7 @@ def span_of(tensor: Tensor) -> int:
 
 
 def read(tensor: Tensor) -> Tensor:
-    """As one run of memory where it can be: that takes no device memory, and trusts no strided copy."""
+    """Copy one unbroken block if possible, which takes no device memory and trusts no strided copy."""
     span = span_of(tensor)
     if tensor.is_conj() or tensor.is_neg() or not 0 < span <= max(_SHORT_SPAN, 3 * tensor.numel()):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)

@@ -21,7 +21,7 @@ from ._schedule import signature
 if TYPE_CHECKING:
     from .session import Verifier
 
-# Beside views: these only allocate, or answer a question about a tensor and not about its values.
+# Like views, these compute nothing. They allocate, or answer a question about a tensor's layout.
 _COMPUTES_NOTHING = re.compile(
     r"(new_)?empty.*|_efficientzerotensor|_?resize.*|set_?|_?unsafe_(view|split.*)|lift.*|_?pin_memory"
     r"|is_(?!nonzero).*|sym_.*|_has_.*|_use_.*|_fused_sdp_choice|.*assert.*|record_stream|_linalg_check_errors"
@@ -48,12 +48,12 @@ class Mode(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Or torch.compile would stop compiling."""
+        """Without this, torch.compile would stop compiling."""
         return True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Its wrapper would double the cost of a call. `hide_from_compiler` does the same for nothing."""
+        """torch's wrapper would double the cost of a call. `hide_from_compiler` does its job at no cost."""
         return False
 
     def __torch_dispatch__(
@@ -105,7 +105,7 @@ def _role(operator: Any) -> _Role:
 
 
 def _follows_formula(operator: Any, arguments: Any) -> bool:
-    """Not if the device has a kernel of its own for it, as MPS has for `linear`."""
+    """Whether it runs as other operators. It does not if the device has a kernel, as MPS has for `linear`."""
     tensors = schemas.tensors_in(arguments)
     if any(tensor.is_nested or tensor.layout != torch.strided for tensor in tensors):
         return False
@@ -134,7 +134,7 @@ def _is_complex(value: Any) -> bool:
 
 @contextlib.contextmanager
 def lazy_conjugates() -> Iterator[None]:
-    """torch switches those off within a mode too, and some of its own kernels count on them."""
+    """torch switches lazy conjugation off within a mode, but some of its own kernels rely on it."""
     allow = torch._C._SetExcludeDispatchKeyGuard
     with allow(DispatchKey.Conjugate, False), allow(DispatchKey.Negative, False):
         yield

@@ -29,7 +29,7 @@ class _Origin(NamedTuple):
 
 
 class Places:
-    """Walking the stack is dear, so autograd's nodes are recorded only in a step that has new calls."""
+    """Walking the stack is slow, so autograd's nodes are recorded only in a step that has new calls."""
 
     def __init__(self) -> None:
         self.is_recording = True

@@ -1,4 +1,4 @@
-"""Which calls are repeated: each new signature, and fewer and fewer of those that are much alike."""
+"""Chooses the calls to check: each with new shapes, dtypes or scalars, but ever fewer of similar ones."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ _CHECKED_OF_A_KIND = 8
 # A call whose values proved nothing is tried again at these calls of its signature. The last lies beyond the
 # first step of a deep model, in which an adapter's weights are zero.
 _TRIES = (1, 4, 16, 64, 256, 1024)
-# In signatures. One that is forgotten counts as new.
+# How many signatures are kept. One that is forgotten counts as new.
 _MOST_REMEMBERED = 2**15
 
 
 def signature(value: Any) -> Hashable:
-    """This runs for every call."""
+    """What tells one call from another. This runs for every call, so it must be fast."""
     if isinstance(value, Tensor):
         # The offset counts only as zero, small, or beyond 32 bits.
         return value.shape, value.stride(), value.dtype, value.device, -value.storage_offset() >> 31
@@ -51,7 +51,7 @@ class Schedule:
         self._kinds: collections.Counter[Hashable] = collections.Counter()
 
     def is_due(self, key: Hashable, operator: Any, arguments: Any) -> bool:
-        """If not, and the signature is settled by that, it stays unchecked."""
+        """Whether to check this call. A signature that is passed over as too similar is never checked."""
         if key in self._calls_of_unsettled:
             self._calls_of_unsettled[key] = calls = self._calls_of_unsettled[key] + 1
             return calls in _TRIES

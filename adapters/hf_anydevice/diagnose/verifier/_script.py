@@ -6,6 +6,7 @@ import inspect
 import itertools
 import math
 import platform
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from __future__ import annotations
 import math
 import os
 
-os.environ["HF_ANYDEVICE"] = "0"  # so that hf-anydevice, if it is installed, mends nothing
+os.environ["HF_ANYDEVICE"] = "0"  # so that hf-anydevice, if it is installed, changes nothing
 os.environ.pop("HF_ANYDEVICE_ON_CPU", None)
 
 import torch
@@ -55,7 +56,7 @@ actual = [part.cpu() if isinstance(part, torch.Tensor) else part for part in act
 inputs = arguments("cpu")
 """
 _JUDGE_DRAWS = """complaint = {law}(actual, inputs)
-print(complaint or "The draws follow their law.")
+print(complaint or "The draws follow their distribution.")
 raise SystemExit(bool(complaint))
 """
 _COMPARE = """precise = {precise}
@@ -94,7 +95,7 @@ def differs(actual: Any, expected: Any, before: Any, tolerance: Any) -> bool:
 
 
 def write(check: Check, folder: Path, keep_data: bool) -> Path:
-    """Never over a file that is there."""
+    """Write the script under a new name, so that no file is overwritten."""
     for number in itertools.count(1):
         script = folder / f"wrong_{check.name.strip('_')}{f'_{number}' * (number > 1)}.py"
         data = script.with_suffix(".pt")
@@ -170,7 +171,7 @@ def _judge(check: Check) -> tuple[str, list[Callable[..., Any]]]:
 
 
 def _range(values: Tensor) -> tuple[float, float]:
-    """Only the sign and the order of magnitude. Whole numbers stay within the real ones, as an index must."""
+    """Reveal only the sign and the order of magnitude. Integers stay in range, since they may be indices."""
     if values.dtype == torch.bool or not values.numel():
         return 0, 2
     if is_inexact(values.dtype):
@@ -182,13 +183,11 @@ def _range(values: Tensor) -> tuple[float, float]:
 
 
 def _sources(functions: list[Callable[..., Any]]) -> list[str]:
-    """With the functions of this package that they call."""
-    found = dict.fromkeys(functions)
-    for function in functions:  # it grows
-        codes = [function.__code__, *filter(inspect.iscode, function.__code__.co_consts)]
-        for name in (name for code in codes for name in code.co_names):
+    """The source of these functions, and of the functions of this package that they call."""
+    functions = list(dict.fromkeys(functions))
+    for function in functions:  # the list grows as it is read
+        for name in re.findall(r"(?<![\w.])(\w+)\(", inspect.getsource(function)):
             called = function.__globals__.get(name)
-            if inspect.isfunction(called) and called not in found:
-                found[called] = None
+            if inspect.isfunction(called) and called not in functions:
                 functions.append(called)
-    return [inspect.getsource(function) for function in found]
+    return [inspect.getsource(function) for function in functions]

@@ -35,13 +35,13 @@ _PRODUCTS = {
 
 
 class Tolerance(NamedTuple):
-    # Of each value, for storing it.
+    # The error of storing a value, as a share of it.
     rounding: float
-    # Of what the call adds to a value, and of what it typically adds, for computing it.
+    # The error of computing it, as a share of what the call adds to this value and to a typical one.
     share: float
     # The most that counts as typical. An elementwise result owes nothing to a mask's -1e9 beside it.
     largest_typical: float
-    # Whatever the value.
+    # The error that is allowed whatever the value.
     floor: float
 
 
@@ -68,7 +68,7 @@ class Tolerances:
             self._largest = max([1, *(tensor.numel() for tensor in inputs)])
 
     def of(self, output: Tensor) -> Tolerance | None:
-        """Integers and booleans have none."""
+        """Integers and booleans get no tolerance."""
         if not is_inexact(output.dtype):
             return None
         limits = torch.finfo(output.dtype)
@@ -96,7 +96,7 @@ def is_inexact(dtype: torch.dtype) -> bool:
 
 
 def typical(sizes: torch.Tensor, dtype: torch.dtype) -> float:
-    """The mean of those that are not a mask's stand-in for infinity."""
+    """The mean size, without the huge values that a mask uses in place of infinity."""
     moderate = sizes < torch.finfo(dtype).max / 4
     return float(sizes.where(moderate, 0).sum(dtype=torch.float64)) / max(1, int(moderate.sum()))
 
@@ -125,7 +125,7 @@ def distance(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 
 def _may_use_tf32(name: str, device: torch.device) -> bool:
-    """Devices that have it use it for convolutions unasked."""
+    """A device that has TF32 uses it for convolutions by default."""
     switches = getattr(getattr(torch.backends, device.type, None), "matmul", None)
     if switches is None or "convolution" in name:
         return switches is not None

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import linecache
 import textwrap
 
 from ... import _variables
 from .._simulation import is_simulated
-from .._sites import relative
+from .._sites import quoted_source, relative
 
 _NAMED_OPERATORS = 6
 
@@ -39,9 +38,8 @@ class Fault:
             self.call,
             self.error + f". {self.wrong_calls - 1:,} more of its calls were wrong" * (self.wrong_calls > 1),
         ]
-        source = linecache.getline(self.file, self.line).strip()
         return [
-            *([f"| {source[:100]}"] if source else []),
+            *quoted_source(self.file, self.line),
             *(line for text in sentences for line in textwrap.wrap(text.rstrip(","), 100)),
             *([f"{relative(self.script)} shows it with torch alone."] if self.script else []),
         ]
@@ -56,7 +54,7 @@ class Report:
     unchecked: dict[str, collections.Counter[str]] = dataclasses.field(default_factory=dict)
 
     def remedy(self) -> str:
-        """It keeps the operators that are on the CPU already."""
+        """The setting that moves the wrong operators to the CPU, along with those that are there already."""
         names = [fault.on_cpu for fault in self.faults if fault.on_cpu]
         operators = dict.fromkeys([*_variables.operators_on_cpu(), *names])
         return f"HF_ANYDEVICE_ON_CPU={','.join(operators)}" if names else ""
@@ -75,10 +73,7 @@ class Report:
         if remedy := self.remedy():
             lines += ["", "To get right numbers, run with", f"   {remedy}"]
         if stuck := [fault.operator for fault in self.faults if not fault.on_cpu]:
-            lines += [
-                "",
-                f"The CPU cannot stand in for {', '.join(stuck)}. Try another release of the runtime.",
-            ]
+            lines += ["", f"The CPU cannot take over {', '.join(stuck)}. Try another release of the runtime."]
         if self.unchecked:
             lines += ["", "Not checked:"]
         for reason, operators in self.unchecked.items():

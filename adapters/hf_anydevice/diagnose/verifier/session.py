@@ -1,4 +1,4 @@
-"""One verification: takes the new calls from the mode, checks those that are due, and keeps the report."""
+"""Runs one verification: it chooses which operator calls to check, checks them, and keeps the report."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ...patching import Original, Patcher
 from .. import on_cpu
 from .._sites import relative
 from .._watching import hide_from_compiler, process_name, should_report
-from . import Request, _script
+from . import _script
 from ._check import TOO_LARGE, Check, Inconclusive, Unchecked
 from ._mode import Mode, lazy_conjugates
 from ._places import Places
@@ -51,7 +51,7 @@ class Verifier:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[Report]:
-        """This thread, autograd's, and those that are started meanwhile: streamed generation runs in one."""
+        """Watch this thread, autograd's, and any that starts meanwhile, as streamed generation's does."""
         hide_from_compiler(Mode.__torch_dispatch__)
         patch = Patcher()
 
@@ -80,7 +80,7 @@ class Verifier:
         arguments: tuple[Any, ...],
         options: dict[str, Any],
     ) -> Any:
-        """Makes a call whose signature is not settled."""
+        """Make a call that may still need a check, and check it if it is due."""
         device = self._device_of((arguments, options))
         if device is None:
             self.schedule.settle(key)
@@ -110,7 +110,7 @@ class Verifier:
         self.report.unchecked.setdefault(reason, collections.Counter())[operator.overloadpacket.__name__] += 1
 
     def _attempt(self, key: Hashable, operator: Any, step: Callable[[], _Result]) -> _Result | None:
-        """Whatever becomes of a check, the script goes on."""
+        """Run one step of a check. If it fails, the call is listed as unchecked and the script goes on."""
         try:
             with unobserved(), lazy_conjugates():
                 return step()
@@ -145,14 +145,10 @@ class Verifier:
 
     def _device_of(self, arguments: Any) -> torch.device | None:
         devices = (value.device if isinstance(value, Tensor) else value for value in tree_leaves(arguments))
-        return next(
-            (
-                each
-                for each in devices
-                if isinstance(each, torch.device) and each.type not in self._idle_devices
-            ),
-            None,
-        )
+        for device in devices:
+            if isinstance(device, torch.device) and device.type not in self._idle_devices:
+                return device
+        return None
 
 
 @contextlib.contextmanager
@@ -166,16 +162,18 @@ def verifying(keep_data: bool) -> Iterator[Report]:
         print(verifier.report.text(), file=sys.stderr)
 
 
-def verify_until_exit(request: Request) -> None:
+def verify_until_exit(command_process: int, folder: str, keep_data: bool, fault_mark: str) -> None:
+    """Any process that finds a fault creates the file `fault_mark`, from which the command learns of it."""
+
     def on_fault(fault: Fault, check: Check) -> None:
-        """At once, since a long run may be killed, and a forked worker runs no exit handler."""
+        """Report it at once, because a long run may be killed and a forked worker runs no exit handler."""
         with contextlib.suppress(OSError):  # the command may be gone
-            Path(request.fault_mark).touch()
+            Path(fault_mark).touch()
         warn(f"{fault.operator} is wrong at {relative(fault.file)}:{fault.line}: {fault.error}.")
-        _write_script(fault, check, Path(request.folder), request.keep_data)
+        _write_script(fault, check, Path(folder), keep_data)
 
     def finish() -> None:
-        process = process_name(request.command_process)
+        process = process_name(command_process)
         if should_report(process, is_idle=not report.devices):
             print(f"\n{report.text(process)}", file=sys.stderr)
         with contextlib.suppress(RuntimeError):  # another thread may have imported torch

@@ -1,4 +1,4 @@
-"""AMD GPUs: the wheel, the driver, who may use it, which cards are seen, and torch's code for them."""
+"""Checks an AMD GPU: torch's build, the driver, permissions, visible cards, and torch's code for them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from .... import _variables
 from ..._simulation import is_simulated
 from ..device_files import check_access
-from ..evidence import Evidence
 from ..finding import Finding, ok, problem, warning
 from ..machine import Machine
 from ..packages import REMOVE_TORCH
 from ..trial import COMPUTE
-from . import amd_override
+from . import Evidence, amd_override
 from .amd_cards import VISIBILITY, Card, cards_of, install_torch, offered_to_hip, visible
 
 _AMD, _NVIDIA = "0x1002", "0x10de"
@@ -119,7 +118,7 @@ def _cards(evidence: Evidence, cards: Sequence[Card]) -> Iterator[Finding]:
 
 
 def _without_topology(evidence: Evidence) -> Iterator[Finding]:
-    """The cards are then known only as the runtime shows them, an override included."""
+    """Where the kernel lists no cards, they are known only by the target that the runtime reports."""
     trial = evidence.trial
     if trial.backend == "rocm" and not trial.targets:
         yield from _hidden()

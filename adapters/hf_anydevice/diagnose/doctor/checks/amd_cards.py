@@ -19,7 +19,7 @@ VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVIC
 
 @dataclass(frozen=True)
 class Card:
-    # The true one, whatever an override says. Empty if the kernel is too old to tell.
+    # The card's real gfx target, whatever an override says. It is empty if the kernel is too old to tell.
     target: str
     node: int
     render_file: str

@@ -1,14 +1,14 @@
-"""Macs: the right Python, a macOS that torch still serves, and the variables that Metal's allocator reads."""
+"""Checks a Mac: the kind of Python, the release of macOS, and the variables that limit GPU memory."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
 
-from ..evidence import Evidence
 from ..finding import Finding, problem, warning
 from ..machine import Machine
 from ..packages import PIP, REMOVE_TORCH, release_of
+from . import Evidence
 
 _HIGH, _LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
 _DEFAULT_RATIOS = {_HIGH: 1.7, _LOW: 1.4}

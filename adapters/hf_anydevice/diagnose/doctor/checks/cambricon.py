@@ -1,4 +1,4 @@
-"""Cambricon MLUs: the plug-in and the torch that it is built for, the Neuware toolkit, and the driver."""
+"""Checks a Cambricon MLU: the plug-in, the torch that it needs, the Neuware toolkit, and the driver."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from ..._simulation import is_simulated
 from ..device_files import check_access
-from ..evidence import Evidence
 from ..finding import Finding, problem
 from ..machine import Machine, library_path
 from ..packages import PIP, REMOVE_TORCH, TorchBuild, check_plugin_fits, install_cpu_torch, version_of
+from . import Evidence
 
 _CAMBRICON = "0xcabc"
 _CONTROL = "/dev/cambricon_ctl"

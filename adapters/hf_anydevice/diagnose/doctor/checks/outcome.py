@@ -1,4 +1,4 @@
-"""What came of the trial: whether torch loads, the device computes and the fixes apply."""
+"""Reports the outcome of the trial: whether torch loads, the device computes and the fixes apply."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from collections.abc import Iterator
 
 from ...._releases import UNDER_TEST
 from ..._simulation import is_simulated
-from ..evidence import Evidence
 from ..finding import Finding, ok, problem, warning
-from ..packages import PIP, version_of
+from ..packages import PIP, REMOVE_TORCH, version_of
 from ..trial import COMPUTE, DEVICE, FIXES, IMPORT, KERNELS, Trial
-from . import amd, apple, cambricon
+from . import Evidence, amd, apple, cambricon
 
-# Wide enough for TF32, far too narrow for a wrong kernel.
+# This allows for TF32's rounding, but is far below the error of a wrong kernel.
 _LARGEST_ERROR = 0.01
 # How the start-up hook refuses a wrong HF_ANYDEVICE_SIMULATE or HF_ANYDEVICE_ON_CPU.
 _REFUSED = "status 2: hf-anydevice: "
@@ -80,7 +79,7 @@ def _import_failure(evidence: Evidence, failure: str) -> Finding:
     return problem(
         "torch",
         f"`import torch` fails: {_sentence(failure)} If nothing else here explains it, install it afresh.",
-        f"{PIP} uninstall --yes torch",
+        REMOVE_TORCH,
         _install_torch(evidence),
     )
 
@@ -119,7 +118,7 @@ def _kernels(trial: Trial) -> Iterator[Finding]:
             "hf-anydevice conformance run --suite kernels -k reported",
         )
     elif trial.kernels and not wrong:
-        yield ok("kernels", f"{len(trial.kernels)} calls that have been wrong on some device are right here.")
+        yield ok("kernels", f"{len(trial.kernels)} calls that other devices get wrong are right here.")
 
 
 def _fixes(trial: Trial) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""OpenCL and Vulkan: the plug-in, the loader, and a driver that is more than the CPU in disguise."""
+"""Checks OpenCL and Vulkan: the plug-in, the loader, and whether the driver really uses a GPU."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from .... import _variables
 from ..._simulation import is_simulated
-from ..evidence import Evidence
 from ..finding import Finding, problem, warning
 from ..machine import Machine
 from ..packages import PIP, check_plugin_fits, release_of, version_of
+from . import Evidence
 
 _PLUGINS = {"vulkan": "torchvulkan", "ocl": "pytorch_ocl"}
 _SOFTWARE = ("lvp", "llvmpipe", "swiftshader", "pocl")
@@ -31,7 +31,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         if _variables.chosen_device().partition(":")[0].strip() == name:
             yield from findings
         elif version and not (evidence.trial.reached_device or _variables.chosen_device()):
-            # Nobody has asked for it, so its troubles stop nothing.
+            # The user has not asked for this device, so its problems are only warnings.
             yield from (dataclasses.replace(finding, level="warning") for finding in findings)
             yield warning(
                 f"{name}-unused",
@@ -79,7 +79,7 @@ def _vulkan_drivers(machine: Machine) -> Iterator[Finding]:
 
 
 def _vulkan_version(machine: Machine, manifest: str) -> tuple[int, ...]:
-    """Nothing if the manifest cannot be read, or if it outlived its library."""
+    """The answer is empty if the manifest cannot be read, or if its library is gone."""
     try:
         driver = json.loads(machine.read(manifest))["ICD"]
         return release_of(driver["api_version"]) if _may_exist(machine, driver["library_path"]) else ()
@@ -122,7 +122,7 @@ def _files(machine: Machine, places: list[str], suffix: str) -> list[str]:
 
 
 def _may_exist(machine: Machine, library: str) -> bool:
-    """A bare name is the dynamic linker's to find."""
+    """A name without a folder is assumed to exist, since the dynamic linker searches for it."""
     return not library.startswith("/") or machine.has(library)
 
 

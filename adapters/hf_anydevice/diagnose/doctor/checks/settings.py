@@ -1,4 +1,4 @@
-"""This package's own variables."""
+"""Checks the environment variables of this package."""
 
 from __future__ import annotations
 
@@ -11,17 +11,11 @@ from .... import _variables
 from ...._catalogue import catalogue
 from ...._messages import UsageError
 from ..._simulation import is_simulated
-from ..evidence import Evidence
 from ..finding import Finding, problem, warning
+from . import Evidence
 
-_SWITCHES = ("HF_ANYDEVICE", "HF_ANYDEVICE_REDIRECT")
-_KNOWN = (
-    *_SWITCHES,
-    "HF_ANYDEVICE_DEVICE",
-    "HF_ANYDEVICE_ON_CPU",
-    "HF_ANYDEVICE_SIMULATE",
-    "HF_ANYDEVICE_SKIP",
-)
+_SWITCHES = ("HF_ANYDEVICE", "HF_ANYDEVICE_PACKED", "HF_ANYDEVICE_REDIRECT")
+_KNOWN = (*_SWITCHES, *(f"HF_ANYDEVICE_{name}" for name in ("DEVICE", "ON_CPU", "SIMULATE", "SKIP")))
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -48,6 +42,6 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if is_simulated():
         yield warning(
             "simulated",
-            "The device is simulated on the CPU, so nothing here speaks of this machine's own hardware.",
+            "The device is simulated on the CPU, so this report says nothing about your own hardware.",
             "unset HF_ANYDEVICE_SIMULATE",
         )
