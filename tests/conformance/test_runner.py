@@ -186,7 +186,7 @@ def test_a_result_names_nothing_private(checkout, monkeypatch):
     assert list(tests) == ["test_it", *hidden]
     message = tests["test_it"].stock.message
     assert message.startswith("OSError: <hidden> cannot read <path>: expected 3 float16")
-    assert "test_hooks.py:9: in test_it" in message
+    assert "test_hooks.py:8: in test_it" in message
     [text] = [path.read_text().lower() for path in (root / "out").iterdir()]
     assert [word for word in ("window", "vision", "zorblax", "example", root.name) if word in text] == []
 

@@ -105,7 +105,7 @@ def test_no_network_address_survives():
 
 @pytest.mark.parametrize("source", ["LOGNAME", "WANDB_PROJECT", "HF_TOKEN", "HOME", "host", "folder"])
 def test_an_ordinary_word_is_hidden_once_it_is_a_name_here(source, monkeypatch, tmp_path):
-    text = "Window owns it: 'window', test_window_owner"
+    text = "Window owns it: 'window', test_window_owner,\n            window"
     assert public_text(text) == text
     if source == "host":
         monkeypatch.setattr(platform, "node", lambda: "window.example")
@@ -114,7 +114,7 @@ def test_an_ordinary_word_is_hidden_once_it_is_a_name_here(source, monkeypatch, 
         monkeypatch.chdir(tmp_path / "my window")
     else:
         monkeypatch.setenv(source, "/people/window" if source == "HOME" else "window")
-    assert public_text(text) == "<hidden> owns it: '<hidden>', <hidden>"
+    assert public_text(text) == "<hidden> owns it: '<hidden>', <hidden>,\n            <hidden>"
 
 
 @pytest.mark.parametrize(

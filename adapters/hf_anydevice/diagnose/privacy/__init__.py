@@ -67,10 +67,9 @@ def _is_in_our_sentence(found: re.Match[str]) -> bool:
     """A user whose folder is called `code` must still be able to read "torch has no code for gfx1031"."""
     text, (start, end) = found.string, found.span()
     phrases = text[max(0, start - _PHRASE_LETTERS) : end], text[start : end + _PHRASE_LETTERS]
-    source = _vocabulary.our_source()
-    return _vocabulary.has(found[0]) and any(
-        len(phrase) == len(found[0]) + _PHRASE_LETTERS and phrase in source for phrase in phrases
-    )
+    shortest = len(found[0]) + _PHRASE_LETTERS - 1  # so that indentation does not pass for a phrase
+    whole = [phrase for phrase in phrases if len(" ".join(phrase.split())) >= shortest]
+    return _vocabulary.has(found[0]) and any(phrase in _vocabulary.our_source() for phrase in whole)
 
 
 def _path(path: str, names: frozenset[str]) -> str:

@@ -33,7 +33,8 @@ _NAME_IN_CODE = re.compile(
     r"|(hip|miopen|rocblas|cnnl|cnrt)[A-Z_]\w+|[\w.]+(Error|Exception|Warning|Test|Tester|Backward\d|\.weight|\.bias)"
 )
 _NAMING_VARIABLE = re.compile(r"(USER|NAME|HOST|PROJECT|ENTITY|ENV|TOKEN|KEY|PASSWORD|SECRET)$")
-_NOT_NAMES = {*MENDED, "hf-anydevice", "python", "cpu", "gpu", "cuda", "mps", "rocm", "mlu", "true", "false"}
+_DEVICES = ("cpu", "gpu", "cuda", "mps", "rocm", "mlu", "ocl", "vulkan")
+_NOT_NAMES = {*MENDED, *_DEVICES, "hf-anydevice", "python", "true", "false"}
 
 
 def is_public(term: str, names: frozenset[str]) -> bool:

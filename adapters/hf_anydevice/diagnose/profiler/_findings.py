@@ -27,7 +27,9 @@ _TIMED_RANK = 2
 
 _KEEP_ON_DEVICE = "Keep the value on the device (`total += loss.detach()`), and read it once in many steps."
 _FIXED_SIZE = "Keep the size fixed: use `torch.where(mask, x, 0)` or `masked_fill` in place of selecting."
+_NO_LOSS_FILTER = "Pass logging_nan_inf_filter=False to TrainingArguments. A NaN loss then shows in the log."
 _SYNCS = {
+    "loss filter": ("Trainer's test of the loss for NaN", _NO_LOSS_FILTER),
     "__bool__": ("a tensor used as a condition", "Use `torch.where`, or test once in many steps."),
     **dict.fromkeys(("__format__", "__repr__"), ("printing a tensor", "Print once in many steps.")),
     **dict.fromkeys(("__float__", "__index__", "__int__"), ("a tensor used as a number", _KEEP_ON_DEVICE)),
@@ -35,17 +37,13 @@ _SYNCS = {
     **{name: (f"{name}()", _FIXED_SIZE) for name in ("argwhere", "masked_select", "nonzero", "where")},
     "repeat_interleave": ("repeat_interleave()", "Give it `output_size`."),
     "synchronize": ("synchronize()", "Remove it, or call it only around what you time."),
-    "empty_cache": (
-        "empty_cache()",
-        "Remove it from the loop: the next step has to allocate all over again.",
-    ),
+    "empty_cache": ("empty_cache()", "Remove it from the loop, or each step has to allocate again."),
 }
 _COPIES = {
     "download": ("Data was copied from", "Do this work on the device, or `torch.cat` there and copy once."),
     "same upload": ("An unchanged tensor was sent to", "Move it once, before the loop, and keep it there."),
     "tiny upload": ("Single numbers were sent to", "Build one tensor of them, and move that."),
 }
-_NO_LOSS_FILTER = "Pass logging_nan_inf_filter=False to TrainingArguments. A NaN loss then shows in the log."
 _USE_FLASH = (
     'Load the model with attn_implementation="flash_attention_2", or call flash_attn.flash_attn_func: '
     "hf-anydevice runs both in linear memory."
@@ -79,10 +77,9 @@ def _repeats(place: Place, tally: Tally, bursts_only: bool = False) -> bool:
     is_steady = tally.steady_steps >= STEADY_STEPS
     if place.site.inside.startswith("hf_anydevice"):
         return False  # part of a fallback, which has its own finding, or of a fix that the user cannot change
-    if place.site.inside:
-        return (
-            is_steady and tally.count >= LIBRARY_CALLS_PER_STEP * (tally.steady_steps + 1) and not bursts_only
-        )
+    if place.site.inside and place.what != "loss filter":  # the user can switch that filter off
+        is_frequent = tally.count >= LIBRARY_CALLS_PER_STEP * (tally.steady_steps + 1)
+        return is_steady and is_frequent and not bursts_only
     return tally.longest_burst >= BURST or (is_steady and not bursts_only)
 
 
@@ -91,13 +88,10 @@ def _inside(site: Site) -> str:
 
 
 def _syncs(tallies: Tallies) -> Iterator[Finding]:
-    filters = {place.site for place, tally in tallies.about("loss filter") if tally.count >= STEADY_STEPS}
     for place, tally in tallies.about("sync"):
-        if place.site in filters or _repeats(place, tally):
+        if _repeats(place, tally):
             what, remedy = _SYNCS.get(place.what, (f"{place.what}()", _KEEP_ON_DEVICE))
-            if place.site in filters:
-                what, remedy = "Trainer's test of the loss for NaN", _NO_LOSS_FILTER
-            elif place.site.inside:
+            if place.site.inside and place.what != "loss filter":
                 remedy = "Look for an option of that library that avoids it, or make each step larger."
             summary = f"The host waited for the device {_times(tally.count)}, at {what}{_inside(place.site)}."
             yield _finding("host-sync", place.site, tally.count, tally.seconds, summary, remedy)

@@ -70,6 +70,7 @@ class Recorder:
         self._backend = backend
         self._trace = trace
         self._used_in_step: set[object] = set()
+        self._loss_is_bad: Tensor | None = None
         self._has_weights = self._has_trained = self._has_step_shape = False
         # By a source's id: the source, its version, and the step in which it was last sent to the device.
         self._uploads: dict[int, tuple[weakref.ref[Tensor], int, int]] = {}
@@ -81,10 +82,10 @@ class Recorder:
             **dict.fromkeys(_COPIES, lambda call: self._copy(call, *call.arguments[:1], target=call.result)),
             **dict.fromkeys(_PRODUCTS, self._product),
             **dict.fromkeys(_RECURRENT, self._recurrent),
+            **dict.fromkeys(("isnan", "isinf"), self._test_of_loss),
             "backward": self._backward,
             "copy_": lambda call: self._copy(call, *call.arguments[1:2], target=call.result),
             "embedding": lambda call: self._use(call.name, *call.arguments[:2]),
-            "isnan": self._test_for_nan,
             "multi_head_attention_forward": self._multi_head_attention,
             "repeat_interleave": self._repeat,
             "scaled_dot_product_attention": self._attention,
@@ -132,12 +133,13 @@ class Recorder:
 
     def _sync(self, call: Call) -> None:
         if call.arguments and _on_device(tensor := call.arguments[0]):
-            self.note("sync", call.name, call.seconds, shape=tensor.shape)
+            what = "loss filter" if tensor is self._loss_is_bad else call.name
+            self.note("sync", what, call.seconds, shape=tensor.shape)
 
-    def _test_for_nan(self, call: Call) -> None:
-        """Trainer calls `isnan` only to keep a bad loss out of its log, and waits for the answer at once."""
-        if _on_device(call.result) and here().inside.startswith("transformers.trainer:"):
-            self.note("loss filter", "")
+    def _test_of_loss(self, call: Call) -> None:
+        """Trainer calls `isnan` and `isinf` only to keep a bad loss out of its log."""
+        if here().inside.startswith("transformers.trainer:"):
+            self._loss_is_bad = call.result
 
     def _index(self, call: Call) -> None:
         index = call.arguments[1]
