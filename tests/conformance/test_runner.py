@@ -68,7 +68,7 @@ def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
                     time.sleep(600)
                     os._exit(0)
                 while not (HERE / "forked").exists(): time.sleep(0.01)
-                os.write(2, b"last words")
+                os.write(2, b"last words\\n")
                 os.abort()
         def test_hangs():
             if IS_PATCHED: time.sleep(600)
