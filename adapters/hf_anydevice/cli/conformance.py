@@ -88,6 +88,9 @@ def _run(options: argparse.Namespace) -> int:
         )
     if runs_tests:
         require("torch")
-    from anydevice_conformance import commands
+    from anydevice_conformance import commands, errors
 
-    return getattr(commands, options.action)(options)
+    try:
+        return getattr(commands, options.action)(options)
+    except errors.ConformanceError as error:
+        raise UsageError(str(error)) from None
