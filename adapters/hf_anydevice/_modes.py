@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch.nn.modules import module as every_module
 from torch.utils._python_dispatch import _disable_current_modes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _KEY = torch._C._TorchDispatchModeKey
 _TRACING_MODES = (_KEY.FAKE, _KEY.PROXY, _KEY.FUNCTIONAL)
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+_KNOWN_HOOKS = ("transformers.", "hf_anydevice.")
 
 
 @contextlib.contextmanager
@@ -33,11 +35,11 @@ def unobserved() -> Iterator[None]:
 
 def is_traced() -> bool:
     """Whether operators are being recorded or only pretended, so that no branch may depend on a value."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing():
         return True
     if torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):
         return True
-    return any(torch._C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES)
+    return any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
 
 
 def constant_when_compiled(function: _Function) -> _Function:
@@ -73,7 +75,16 @@ def is_transformed() -> bool:
 
 
 def runs_eagerly() -> bool:
-    return not (is_traced() or is_transformed())
+    return not (is_traced() or torch._C._are_functorch_transforms_active())
+
+
+def is_watched(module: torch.nn.Module) -> bool:
+    """Whether the compiler, or a hook other than transformers' and ours, sees its inputs and outputs."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    hooks += [*every_module._global_forward_hooks.values(), *every_module._global_forward_pre_hooks.values()]
+    if module._compiled_call_impl or hasattr(module.forward, "_torchdynamo_orig_callable"):
+        return True
+    return not all(str(getattr(hook, "__module__", "")).startswith(_KNOWN_HOOKS) for hook in hooks)
 
 
 def without_autograd(*operators: str) -> None:

@@ -1,6 +1,7 @@
 """Packed batches as people really make them. test_devices.py runs this on a simulated device."""
 
 import copy
+import functools
 import inspect
 import pickle
 
@@ -47,7 +48,8 @@ def test_several_rows_with_padding_on_both_sides(model_type, implementation, dev
     model, ids = build("causal", model_type, implementation).to(device), tokens(2, 8)
     mask = torch.tensor([[1, 1, 1, 1, 1, 1, 0, 0], [0, 1, 1, 1, 1, 1, 1, 1]])
     places = torch.tensor([[0, 1, 2, 3, 0, 1, 0, 0], [1, 0, 0, 1, 2, 0, 1, 2]])
-    logits = run(model, ids, attention_mask=mask, position_ids=places).logits.cpu()
+    stated = {"seq_idx": (places == 0).cumsum(1)} if implementation == "eager" else {}
+    logits = run(model, ids, attention_mask=mask, position_ids=places, **stated).logits.cpu()
     assert logits.isfinite().all()
     assert_close(logits[mask.bool()][None], alone(model, ids[mask.bool()], (4, 2, 1, 3, 3)))
 
@@ -55,8 +57,52 @@ def test_several_rows_with_padding_on_both_sides(model_type, implementation, dev
 def test_a_masked_token_within_a_sample(device):
     model, ids = build("causal", "llama").to(device), tokens(1, 7)
     mask, places = torch.tensor([[1, 1, 1, 1, 0, 1, 1]]), torch.tensor([[0, 1, 2, 0, 1, 1, 2]])
-    logits = run(model, ids, attention_mask=mask, position_ids=places).logits.cpu()
+    logits = run(
+        model, ids, attention_mask=mask, position_ids=places, seq_idx=(places == 0).cumsum(1)
+    ).logits.cpu()
     assert_close(logits[mask.bool()][None], alone(model, ids[mask.bool()], (3, 3)))
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_beside_a_mask_no_positions_mean_packing(model_type, implementation, device):
+    on_cpu, ids = build("causal", model_type, implementation, depth=1), tokens(1, 6)
+    model = copy.deepcopy(on_cpu).to(device)
+    for places in ([0, 1, 2, 0, 1, 2], [0, 0, 0, 1, 2, 3], [5, 4, 3, 2, 1, 0]):
+        for mask in ([1] * 6, [1] * 5 + [0]):
+            call = {"attention_mask": torch.tensor([mask]), "position_ids": torch.tensor([places])}
+            assert_close(run(model, ids, **call).logits, on_cpu(ids, **call).logits)
+
+
+@pytest.mark.parametrize(
+    ("given", "changed"),
+    [
+        ({}, {"position_ids": positions(3, 4)}),
+        ({"position_ids": positions(3, 4)}, {"position_ids": positions(7)}),
+        ({"position_ids": positions(3, 4)}, {"attention_mask": torch.tensor([[1, 0, 1, 1, 1, 1, 1]])}),
+    ],
+    ids=["restarts", "counts-on", "adds-a-mask"],
+)
+def test_a_wrapper_that_changes_the_marks_is_heeded_as_on_the_cpu(given, changed, device):
+    def changing(forward, *values, **options):
+        place = options["input_ids"].device
+        return forward(*values, **options | {name: value.to(place) for name, value in changed.items()})
+
+    on_cpu, ids = build("causal", "llama", depth=1), tokens(1, 7)
+    model = copy.deepcopy(on_cpu).to(device)
+    for each in (model, on_cpu):
+        each.model.forward = functools.partial(changing, each.model.forward)
+    assert_close(*(run(each, ids, use_cache=False, **given).logits for each in (model, on_cpu)))
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_marks_that_are_edited_in_place_are_read_again(mode, device):
+    model, ids = build("causal", "llama", depth=1).to(device), tokens(1, 7)
+    with mode():
+        places = positions(7).to(device)
+        for lengths in ((7,), (3, 4), (7,)):
+            places.data.copy_(positions(*lengths))
+            assert_close(run(model, ids, position_ids=places).logits, alone(model, ids, lengths))
 
 
 @BOTH_WAYS
@@ -171,13 +217,11 @@ def test_a_users_model_is_left_as_it_is_and_the_stock_one_within_reads_the_marks
     assert_close(marked, alone(on_cpu, ids, (3, 4)))
 
 
-def test_an_encoders_segments_see_each_other_until_packing_is_stated(device, caplog):
+def test_an_encoders_segments_see_each_other_until_packing_is_stated(device):
     on_cpu, ids = build("masked", "bert"), tokens(1, 7)
     model = copy.deepcopy(on_cpu).to(device)
     call = {"attention_mask": torch.ones_like(ids), "position_ids": positions(2, 2, 3)}
-    for _ in range(2):
-        assert_close(run(model, ids, **call).logits, on_cpu(ids, **call).logits)
-    assert sum("cu_seq_lens_q" in message for message in caplog.messages) == 1
+    assert_close(run(model, ids, **call).logits, on_cpu(ids, **call).logits)
     stated = run(model, ids, **call, cu_seq_lens_q=torch.tensor([0, 4, 7])).logits
     first = on_cpu(ids[:, :4], attention_mask=torch.ones(1, 4), position_ids=positions(2, 2)).logits
     assert_close(stated, torch.cat([first, on_cpu(ids[:, 4:]).logits], 1))

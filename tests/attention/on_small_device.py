@@ -4,6 +4,8 @@ import contextlib
 import copy
 import functools
 import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -111,13 +113,19 @@ def test_a_learned_bias_stays_with_torch(device):
 
 
 class Layer(torch.nn.Module):
-    def forward(self, x):
-        return x + attend(x, dropout_p=0.2) / 40
-
-
-class Stack(torch.nn.Module):
-    def __init__(self, depth, weight_bytes=4, call=lambda layer, x: layer(x)):
+    def __init__(self):
         super().__init__()
+        self.norm = torch.nn.Identity()
+
+    def forward(self, x):
+        return x + attend(self.norm(x), dropout_p=0.2) / 40
+
+
+class Stack(transformers.PreTrainedModel):
+    __module__ = "transformers_modules.stack"  # as remote code is named
+
+    def __init__(self, depth, weight_bytes=4, call=lambda layer, x: layer(x)):
+        super().__init__(transformers.PretrainedConfig())
         self.call = call
         self.parts = torch.nn.ModuleDict({"layers": torch.nn.ModuleList(Layer() for _ in range(depth))})
         self.weight = torch.nn.Parameter(torch.zeros(weight_bytes // 4))
@@ -153,6 +161,30 @@ def test_both_passes_of_a_checkpoint_take_the_kernel_that_the_weights_call_for(r
     call = functools.partial(checkpoint.checkpoint, use_reentrant=reentrant)
     plain, checkpointed = (gradient(Stack(2, 22 * 2**20, *how), device, length=1024) for how in ((), (call,)))
     torch.testing.assert_close(checkpointed, plain)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_is_recomputed_alike_on_another_thread(reentrant, device):
+    expected = gradient(Stack(2, 22 * 2**20), device, length=1024)
+    model = Stack(2, 22 * 2**20, functools.partial(checkpoint.checkpoint, use_reentrant=reentrant)).to(device)
+    torch.manual_seed(0)
+    x = states(1, 1, 1024, 4).to(device).requires_grad_()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(model(x).square().sum().backward).result()
+    torch.testing.assert_close(x.grad.cpu(), expected)
+
+
+def test_a_model_on_one_thread_does_not_count_on_another(device):
+    def dropped():
+        torch.manual_seed(0)
+        return attend(states(1, 1, 512, 4).to(device).requires_grad_(), dropout_p=0.2).detach().cpu()
+
+    seen, model = [], Stack(40).to(device)
+    with ThreadPoolExecutor(1) as pool:
+        model.parts["layers"][0].register_forward_hook(lambda *_: seen.append(pool.submit(dropped).result()))
+        gradient(model, device)
+    with stock():
+        assert torch.equal(seen[0], dropped())
 
 
 @needs_interface
@@ -218,6 +250,86 @@ def test_code_that_changes_a_described_mask_is_heeded(device):
         layer.forward = functools.partial(seeing_the_first_token, layer.forward)
     with torch.no_grad():
         assert_close(run(model, ids, use_cache=False).logits, on_cpu(ids, use_cache=False).logits)
+
+
+def masks_in_a_layer(device, padding):
+    """What a wrapper of the first layer's `forward` is given, on the device and on the CPU."""
+    model, masks = build("causal", "mistral", "sdpa", depth=1), []
+
+    def keep(hidden, *, attention_mask, **_):
+        masks.append(attention_mask)
+        return hidden
+
+    model.model.layers[0].forward = keep
+    for place in (device, "cpu"):
+        given = padding.to(place, copy=True)
+        run(model.to(place), tokens(1, 1024), attention_mask=given, use_cache=False)
+        given.fill_(False)
+    assert type(masks[0]) is not torch.Tensor
+    return masks
+
+
+def through_data(mask):
+    mask.data = mask.data.flip(-1)
+    return mask
+
+
+DERIVED = {
+    "cpu": lambda mask: mask.to("cpu", copy=True),
+    "to": lambda mask: mask.to(copy=True),
+    "same": lambda mask: mask.to(mask.device),
+    "clone": torch.clone,
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda mask: pickle.loads(pickle.dumps(mask)),
+    "list": lambda mask: torch.tensor(mask.tolist()),
+    "detach": lambda mask: mask.detach(),
+    "data": lambda mask: mask.data,
+    "set data": through_data,
+    "whole": lambda mask: mask[..., :1024],
+    "part": lambda mask: mask[0, :, 5:],
+    "transposed": lambda mask: mask.mT,
+    "squeezed": lambda mask: mask.squeeze_(1),
+    "squeezed alias": lambda mask: mask.detach().squeeze_(1),
+    "out": lambda mask: torch.logical_not(torch.zeros(mask.shape, device=mask.device), out=mask),
+}
+
+
+@needs_interface
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("way", DERIVED)
+def test_copies_views_and_edits_of_a_described_mask_are_those_of_a_real_one(way, mode, device):
+    results = []
+    with mode():
+        for mask in masks_in_a_layer(device, torch.arange(1024)[None] >= 5):
+            derived = DERIVED[way](mask)
+            derived[..., 100:200] = True
+            mask[..., 300:310] = True
+            results.append((mask.shape, mask.cpu().clone(), derived.cpu().clone()))
+    torch.testing.assert_close(*results)
+
+
+@needs_interface
+def test_a_mask_that_the_user_asks_for_is_real(device):
+    config, embeddings = build("causal", "mistral", "sdpa", depth=1).config, states(1, 1024, 8).to(device)
+    padding = (torch.arange(1024)[None] >= 5).to(device)
+    places = [torch.arange(1024, device=device)] if transformers.__version__.startswith("4.") else []
+    mask = transformers.masking_utils.create_causal_mask(config, embeddings, padding, *places, None)
+    assert type(mask) is torch.Tensor
+
+
+@needs_interface
+@pytest.mark.parametrize("implementation", ["sdpa", "anydevice", "flash_attention_2"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_default_device_changes_nothing(implementation, is_packed, device):
+    hf_anydevice.register_attention()
+    model, ids = build("causal", "mistral", implementation, depth=1).to(device), tokens(1, 6000)
+    padded = {"attention_mask": torch.arange(6000)[None] < 5900}
+    marks = {"position_ids": positions(3000, 3000)} if is_packed else padded
+    with torch.no_grad():
+        expected = run(model, ids, use_cache=False, **marks).logits.cpu()
+        with torch.device(device):
+            assert_close(run(model, ids, use_cache=False, **marks).logits, expected)
 
 
 @needs_interface

@@ -26,12 +26,12 @@ TOLERANCE = 1e-3
 REFUSAL = "cannot keep them apart"
 
 
-def ways_to_pack(lengths, device, kind):
+def ways_to_pack(lengths, device):
     positions = torch.cat([torch.arange(length) for length in lengths])[None].to(device)
     bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device)
     longest = {"max_length_q": max(lengths), "max_length_k": max(lengths)}
-    # Beside a mask, an encoder's positions may restart within a sample, so its packing must be stated.
-    stated = {"seq_idx": (positions == 0).cumsum(1)} if kind == "masked" else {}
+    # Beside a mask, positions may restart within a sample, so the packing must be stated.
+    stated = {"seq_idx": (positions == 0).cumsum(1)}
     return {
         "positions": {"position_ids": positions},
         "a mask of ones": {"position_ids": positions, "attention_mask": torch.ones_like(positions), **stated},
@@ -46,7 +46,7 @@ def logits(model, ids, **options):
 def alone(model, samples, way):
     """Each sample with its own part of the position ids and the mask."""
     named = {"position_ids", "attention_mask"}.intersection(inspect.signature(model.forward).parameters)
-    marks = [ways_to_pack(ids.shape[1:], model.device, "causal")[way] for ids in samples]
+    marks = [ways_to_pack(ids.shape[1:], model.device)[way] for ids in samples]
     options = [{name: each[name] for name in named.intersection(each)} for each in marks]
     return torch.cat([logits(model, ids, **each) for ids, each in zip(samples, options, strict=True)], 1)
 
@@ -65,8 +65,8 @@ def as_if_long(is_long):
     return mock.patch.multiple(masks, _LONG=2, _SMALL_MASK=0) if is_long else contextlib.nullcontext()
 
 
-def judge(model, samples, expected, kind):
-    for way, marks in ways_to_pack(LENGTHS, model.device, kind).items():
+def judge(model, samples, expected):
+    for way, marks in ways_to_pack(LENGTHS, model.device).items():
         try:
             with as_if_long(way == "positions"):
                 packed = logits(model, torch.cat(samples, 1), **marks)
@@ -84,7 +84,7 @@ def sweep(kind, model_type, device):
     samples = [torch.randint(5, VOCABULARY - 8, (1, length)) for length in LENGTHS]
     try:
         eager = build(kind, model_type, "eager")
-        expected = {way: alone(eager, samples, way) for way in ways_to_pack(LENGTHS, "cpu", kind)}
+        expected = {way: alone(eager, samples, way) for way in ways_to_pack(LENGTHS, "cpu")}
         expected_padded = padded(eager, samples)
         if expected["bounds"].shape[1] != sum(LENGTHS) or differs(padded(eager, samples), expected_padded):
             return {"skipped": "its logits are not one a token, or do not repeat"}, {}
@@ -96,14 +96,14 @@ def sweep(kind, model_type, device):
             model = rebuild(eager, implementation).to(device)
         except (ValueError, ImportError, KeyError, OSError):
             continue  # the model does not offer it
-        verdicts[implementation] = judge(model, samples, expected, kind)
+        verdicts[implementation] = judge(model, samples, expected)
         try:
             with as_if_long(True):
                 if differs(padded(model, samples), expected_padded):
                     notes[implementation] = "differs from eager"
         except Exception as error:
             notes[implementation] = f"raises {error!r:.200}"
-    return {"eager": judge(eager.to(device), samples, expected, kind), **verdicts}, notes
+    return {"eager": judge(eager.to(device), samples, expected), **verdicts}, notes
 
 
 def main():

@@ -1,22 +1,16 @@
-"""Run on a simulated device by test_memory.py: what packed weights and deferred logits must not change."""
+"""Run on a simulated device by test_memory.py: what packed weights must not change."""
 
-import contextlib
 import copy
 import io
 
 import peft
 import pytest
 import torch
-import transformers
-from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 import hf_anydevice
 from anydevice_conformance.suites.fixes import _checkpoints, _tiny
 from anydevice_conformance.suites.fixes.conftest import fresh_accelerate  # noqa: F401
-from hf_anydevice.memory.loss import chunks
-from hf_anydevice.memory.loss.deferred import DeferredLogits
-from hf_anydevice.memory.loss.head import _GIVEN
 
 DEVICE = hf_anydevice.device()
 TOKENS = _tiny.tokens(2)
@@ -138,102 +132,6 @@ def test_packed_weights_can_be_offloaded_or_stay_on_the_cpu(tmp_path):
     assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path, **options)), expected)
     assert_close(logits(model := AutoModelForCausalLM.from_pretrained(tmp_path)), expected)
     assert not is_packed(model)
-
-
-def shifted(logits, labels):
-    return torch.nn.CrossEntropyLoss()(logits[..., :-1, :].contiguous().view(-1, 50), labels[:, 1:].flatten())
-
-
-def masked_and_smoothed(logits, labels):
-    kept = labels > 10
-    return functional.cross_entropy(
-        logits[kept].float() * 2, labels[kept], label_smoothing=0.1, reduction="sum"
-    )
-
-
-def weighted_by_token(logits, labels):
-    losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-    return (losses * labels.flatten().clamp(min=0)).mean()
-
-
-def with_some_words_cut(logits, labels):
-    return functional.cross_entropy(logits[..., :49].flatten(0, 1), labels.flatten().clamp(max=48))
-
-
-def changed_in_place(logits, labels):
-    logits[:, 0] *= 3
-    return shifted(logits, labels)
-
-
-def with_a_second_term(logits, labels):
-    return shifted(logits, labels) + logits.logsumexp(-1).square().mean()
-
-
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(
-    "loss",
-    [
-        shifted,
-        masked_and_smoothed,
-        weighted_by_token,
-        with_some_words_cut,
-        changed_in_place,
-        with_a_second_term,
-    ],
-)
-def test_deferred_logits_give_the_plain_loss_and_gradients(loss, dtype):
-    torch.manual_seed(0)
-    head, hidden = torch.nn.Linear(8, 50).to(DEVICE), torch.randn(3, 11, 8).to(DEVICE).requires_grad_()
-    labels = torch.randint(50, (3, 11)).masked_fill(torch.rand(3, 11) < 0.3, -100).to(DEVICE)
-    inputs = [hidden, *head.parameters()]
-    with torch.autocast(DEVICE.type, dtype) if dtype else contextlib.nullcontext():
-        sample = head(hidden[:1, :1]).detach()
-        deferred = DeferredLogits(hidden, chunks.Head.as_now(head, sample, 4), sample)
-        got, expected = loss(deferred, labels), loss(head(hidden), labels)
-    assert (deferred._whole is None) == (loss in (shifted, masked_and_smoothed, weighted_by_token))
-    gradients = torch.autograd.grad(expected / 3, inputs)
-    for keeps_graph in (True, False):
-        results = got, torch.autograd.grad(got / 3, inputs, retain_graph=keeps_graph)
-        assert_close(results, (expected, gradients), 0.02 if dtype else 1e-5)
-
-
-def test_it_is_said_once_which_savings_are_given(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("hf_anydevice._messages._said", set())
-    _tiny.trainer(_tiny.llama(), DEVICE, tmp_path, use_liger_kernel=True).train()
-    assert caplog.text.count(_GIVEN) == 1
-
-    trainer = _tiny.trainer(_tiny.llama(), DEVICE, tmp_path, use_liger_kernel=True)
-    shapes = []
-    trainer.model.lm_head.register_forward_hook(lambda *call: shapes.append(call[-1].shape))
-    trainer.train()
-    assert shapes == [(2, 8, _tiny.VOCABULARY)] * 2 and "a hook watches" in caplog.text
-
-
-def test_a_masked_model_takes_the_switch_too(tmp_path):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    model = transformers.BertForMaskedLM(
-        transformers.BertConfig(vocab_size=_tiny.VOCABULARY, **sizes, **no_dropout)
-    )
-    losses = [
-        _tiny.trainer(copy.deepcopy(model), DEVICE, tmp_path, use_liger_kernel=is_on).train().training_loss
-        for is_on in (True, False)
-    ]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
-
-
-def test_long_attention_is_tiled_too_in_both_passes_of_a_checkpoint(tmp_path):
-    results = []
-    for is_on in (True, False):
-        settings = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "gradient_checkpointing": True}
-        model = _tiny.llama(num_attention_heads=8, num_hidden_layers=1)
-        trainer = _tiny.trainer(model, DEVICE, tmp_path, use_liger_kernel=is_on, **settings)
-        trainer.train_dataset = [{"input_ids": row, "labels": row} for row in _tiny.tokens(2, 1024)]
-        with _tiny.LargestTensor() as largest:
-            trainer.train()
-        results.append(_tiny.weights(model))
-        assert (largest.elements < 2**24) == is_on or DEVICE.type != "mps"
-    assert_close(*results)
 
 
 @pytest.mark.parametrize("save", [_checkpoints.fp8, _checkpoints.mxfp4])

@@ -19,6 +19,7 @@ def test_packed_weights_and_deferred_logits(profile):
         "-p",
         "no:cacheprovider",
         "on_device.py",
+        "on_device_loss.py",
         simulate=profile,
         cwd=Path(__file__).parent,
     )

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from .._releases import is_older
 from ..backends.base import gqa_option, torch_fuses_attention
 from ..ops.autocast import autocast_is_on
 from ._problem import Band, Options
 
 # A dense mask is quadratic and SDPA skips nothing under it, so it pays only for few queries.
 _MOST_QUERIES_UNDER_A_MASK = 256
+_LACKS_GROUPED_HEADS = is_older("torch", "2.5")
 
 
 def what_sdpa_lacks(options: Options) -> str | None:
@@ -61,7 +63,7 @@ def sdpa_attention(
     group = q.shape[2] // k.shape[2]
     enable_gqa = group > 1
 
-    if enable_gqa and not only_fused and torch.__version__ < "2.5":
+    if enable_gqa and not only_fused and _LACKS_GROUPED_HEADS:
         key, value, enable_gqa = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), False
     if only_fused and not fuses(query, key, value, mask, options.dropout_p, is_causal, enable_gqa):
         # Some fused kernels take no grouped heads. Ask with views before paying for the copies.

@@ -40,6 +40,9 @@ def padded(inputs: Inputs) -> Inputs:
 def _grown(tensor: Any, sizes: dict[int, int], value: float = 0) -> Any:
     if tensor is None:
         return None
-    added = [sizes.get(dim, size) - size for dim, size in enumerate(tensor.shape)]
-    amounts = [amount for more in reversed(added) for amount in (0, more)]
-    return torch.nn.functional.pad(tensor, amounts, value=value) if any(added) else tensor
+    # Not `pad`: to reach the batch it needs eight amounts, and MPS warns and slows down above six.
+    for dim, size in sizes.items():
+        if size > tensor.shape[dim]:
+            shape = (*tensor.shape[:dim], size - tensor.shape[dim], *tensor.shape[dim + 1 :])
+            tensor = torch.cat((tensor, tensor.new_full(shape, value)), dim)
+    return tensor

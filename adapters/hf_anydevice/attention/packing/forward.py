@@ -1,8 +1,8 @@
-"""Sees every model's forward, and keeps packed samples from meeting in it.
+"""Wraps each model's `forward`, so that samples packed into one row do not see each other.
 
-The outermost model reads the marks, since many heads do not pass them on. Its *body*, the model within that
-mixes tokens, then runs once under a mask if it is plain, and otherwise once for each length of sample. The
-head and its loss get the packed rows either way.
+The outermost model reads the *marks*, the arguments that say where samples start, since many heads do not
+pass them on. Its *body*, the inner model that mixes tokens, then runs once under a mask if it is plain, and
+otherwise once for each length of sample. The head and its loss get the packed rows either way.
 """
 
 from __future__ import annotations
@@ -10,51 +10,35 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._messages import warn_once
 from ..._modes import is_exporting, is_traced, is_transformed
-from ...patching import Original, Patcher
+from ...patching import Original, Patcher, is_older
 from .apart import can_split, refusal, run_apart
-from .marks import BOUNDARY_ARGUMENTS, Marks, Packing, find_packing, read_marks, tokens_of
-from .models import has_interface, is_encoder, is_plain, uses_flash
+from .marks import BOUNDARY_ARGUMENTS, Marks, Packing, find_packing, per_token, read_marks, tokens_of
+from .models import has_interface, is_plain, uses_flash, wrap_forwards
 from .scope import DECIDED, Scope, running, within
 
 Applies = Callable[[Any, torch.device], bool]
 Arguments = dict[str, Any]
 Run = Callable[[], Any]
 _OWN_MARKS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
-# It cannot set an attribute of a thread's own, and so would have to leave the graph for each scope.
-_IS_EARLY_COMPILER = torch.__version__ < "2.6"
+# That compiler cannot set a thread-local attribute, so it would leave the graph for each scope.
+_IS_EARLY_COMPILER = is_older("torch", "2.6")
 
-# The fix's test for the calls that it serves, and that of `register_attention`.
-_served: dict[int, Applies] = {}  # by the id of its patcher: the compiler of torch 2.4 takes no such key
-_encoders_seen: weakref.WeakSet[Any] = weakref.WeakSet()
+# Which calls are served: the fix adds one test, and `register_attention` another.
+_served: dict[
+    int, Applies
+] = {}  # by the patcher's id, since the compiler of torch 2.4 takes no object as key
 
 
 def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies) -> None:
-    base = modeling_utils.PreTrainedModel
-    previous = vars(base).get("__init_subclass__")
-
-    def guard(cls: type) -> None:
-        is_users = not cls.__module__.startswith(("transformers.", "transformers_modules."))
-        # Not `__call__`: PEFT calls `forward` itself, and accelerate moves the inputs between the two.
-        if patch.is_live and not is_users and (wrapper := _wrapper_for(cls)):
-            patch.around(cls, "forward")(wrapper)
-
-    def __init_subclass__(cls: Any, /, **options: Any) -> None:
-        (previous.__get__(None, cls) if previous else super(base, cls).__init_subclass__)(**options)
-        guard(cls)
-
     patch.set_item(_served, id(patch), applies)
-    patch.set(base, "__init_subclass__", classmethod(__init_subclass__))
-    for cls in set(_subclasses(base)):
-        guard(cls)
+    wrap_forwards(modeling_utils.PreTrainedModel, patch, _wrapper_for)
 
 
 def separate_in_masks(masking: Any, patch: Patcher) -> None:
@@ -66,16 +50,8 @@ def without_packing(generate: Original, /, *arguments: Any, **options: Any) -> A
     return within(DECIDED, generate, *arguments, **options)
 
 
-def _subclasses(cls: Any) -> Iterator[type]:
-    for child in cls.__subclasses__():
-        yield child
-        yield from _subclasses(child)
-
-
 @functools.cache
 def _wrapper_for(cls: type) -> Original | None:
-    if not inspect.isfunction(vars(cls).get("forward")):
-        return None
     parameters = list(inspect.signature(vars(cls)["forward"]).parameters.values())[1:]
     positional = tuple(p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD)
     named = frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
@@ -85,6 +61,8 @@ def _wrapper_for(cls: type) -> Original | None:
     is_stock = cls.__module__.startswith("transformers.")
 
     def forward(original: Original, model: Any, /, *values: Any, **options: Any) -> Any:
+        if running.scope.is_decided and running.scope.packing is None:
+            return original(model, *values, **options)
         # The compiler of torch 2.4 takes any `strict` for true.
         arguments = {**dict(zip(positional, values)), **options}  # noqa: B905
         tokens = tokens_of(arguments)
@@ -92,7 +70,6 @@ def _wrapper_for(cls: type) -> Original | None:
             tokens is None
             or tokens.shape[1] < 2
             or len(arguments) != len(values) + len(options)
-            or (running.scope.is_decided and running.scope.packing is None)
             or not any(applies(model, tokens.device) for applies in _served.values())
             or _must_not_read()
         ):
@@ -112,20 +89,25 @@ class _Call(NamedTuple):
 
     def plan(self, arguments: Arguments, tokens: Tensor, values: tuple[Any, ...], options: Arguments) -> Run:
         outer = running.scope
-        given = None if outer.is_decided else read_marks(arguments)
-        marks = None if given is None else self._meant(given)
+        if outer.takers is not None and self._may_have_other_marks(arguments, outer.packing):
+            outer.takers.append(self.model)
+            outer = Scope()
+        marks = None if outer.is_decided else read_marks(arguments, uses_flash(self.model))
         if _must_do_without_scope() and outer.packing is None and not uses_flash(self.model):
             if marks is None:
                 return functools.partial(self.forward, self.model, *values, **options)
             return functools.partial(self.forward, self.model, **self._refusing_packing(arguments, marks))
-        if given is None and outer.packing is not None:
+        if marks is None and outer.packing is not None:
             if tokens.shape[:2] == outer.packing.shape:
                 return self._plan_packed(arguments, outer.packing, outer.takers or [], tokens.device)
         elif marks is not None and torch.compiler.is_compiling() and not uses_flash(self.model):
             if self.is_stock or not self._has_inner_model():
                 return self._plan_in_graph(arguments, marks)
-        elif given is not None and marks is not None and (found := _outside_graph(find_packing)(marks)):
-            takers, packing = [self.model], found._replace(position_ids=given.position_ids)
+        elif marks is not None and (found := _outside_graph(find_packing)(marks)):
+            takers, packing = (
+                [self.model],
+                found._replace(position_ids=per_token(arguments.get("position_ids"), tokens)),
+            )
             run = self._plan_packed(arguments, packing, takers, tokens.device)
             return functools.partial(self._run_and_check, run, takers)
         return self._within(Scope(is_decided=self.is_stock), options, values)
@@ -136,21 +118,14 @@ class _Call(NamedTuple):
             raise ValueError(refusal(self.model, "no model within it is called with these tokens"))
         return output
 
-    def _meant(self, marks: Marks) -> Marks | None:
-        """In an encoder that is given a mask, positions that restart may be the segments of one sample."""
-        model, has_both = self.model, marks.position_ids is not None and marks.attention_mask is not None
-        if not has_both or uses_flash(model) or not is_encoder(model):
-            return marks
-        if marks.cu_seq_lens is not None or marks.seq_idx is not None:
-            return marks._replace(position_ids=None)
-        if not torch.compiler.is_compiling() and model not in _encoders_seen:
-            _encoders_seen.add(model)  # one look: each would wait for the device
-            if find_packing(marks):
-                warn_once(
-                    "an encoder got an attention_mask and position_ids that restart, so a row's segments "
-                    "see each other. If they are packed samples, pass cu_seq_lens_q or seq_idx, or no mask."
-                )
-        return None
+    def _may_have_other_marks(self, arguments: Arguments, packing: Packing | None) -> bool:
+        """A wrapper or hook of the user's may have changed the positions or the mask since they were read."""
+        if packing is None or packing.is_stated or packing.position_ids is None:
+            return False
+        is_wrapped = "forward" in vars(self.model) or bool(self.model._forward_pre_hooks)
+        return (
+            is_wrapped and getattr(arguments.get("position_ids"), "ndim", None) == packing.position_ids.ndim
+        )
 
     def _plan_packed(
         self, arguments: Arguments, packing: Packing, takers: list[Any], device: torch.device
@@ -206,7 +181,7 @@ class _Call(NamedTuple):
         return self._within(Scope(is_decided=True, numbers=numbers), arguments)
 
     def _refusing_packing(self, arguments: Arguments, marks: Marks) -> Arguments:
-        """The same arguments, from a graph that raises if they turn out to be packed."""
+        """Returns the same arguments, and makes the compiled graph raise if they turn out to be packed."""
         cause = refusal(self.model, "a compiled graph cannot run them one by one")
         numbers, _ = torch.ops.hf_anydevice.sample_numbers(marks.tokens.detach(), *marks[1:], cause)
         # The numbers are zeros here. A check whose result is unused would be cut from the graph.
@@ -235,7 +210,7 @@ def _must_do_without_scope() -> bool:
 
 
 def _must_not_read() -> bool:
-    """Only a compiled graph may ask when it runs: an exported or traced one must run without this package."""
+    """An exported or traced graph must run without this package, so it cannot look for packed samples."""
     if not torch.compiler.is_compiling():
         return is_traced()
     return is_exporting() or is_transformed()

@@ -33,6 +33,8 @@ class Packing(NamedTuple):
     lengths: list[int]
     # (B, L) on the host: masked tokens within a sample, if there are any.
     holes: Tensor | None
+    # By `cu_seq_lens_q` or `seq_idx`, and not by positions alone.
+    is_stated: bool
     position_ids: Tensor | None = None
 
     def starts(self) -> list[int]:
@@ -60,8 +62,8 @@ def caches_of(arguments: Mapping[str, Any]) -> list[Any]:
     return [arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None]
 
 
-def read_marks(arguments: Mapping[str, Any]) -> Marks | None:
-    """None where shapes alone show that the call is not packed. Reads nothing from the device."""
+def read_marks(arguments: Mapping[str, Any], uses_flash: bool) -> Marks | None:
+    """Gives None if the call cannot be packed, whatever its values. Reads nothing from the device."""
     tokens = tokens_of(arguments)
     if tokens is None or tokens.shape[0] == 0 or tokens.shape[1] < 2:
         return None
@@ -69,7 +71,10 @@ def read_marks(arguments: Mapping[str, Any]) -> Marks | None:
     # Whoever builds a full mask has said who sees whom, and a longer one covers a cache.
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == tokens.shape[:2]):
         return None
-    positions, numbers = (_per_token(arguments.get(name), tokens) for name in ("position_ids", "seq_idx"))
+    positions, numbers = (per_token(arguments.get(name), tokens) for name in ("position_ids", "seq_idx"))
+    # Beside a mask, upstream's SDPA and eager attention take positions that restart for one sample's.
+    if mask is not None and not uses_flash:
+        positions = None
     if positions is None and numbers is None and bounds is None:
         return None
     if not all(_is_empty(cache) for cache in caches_of(arguments)):
@@ -78,7 +83,7 @@ def read_marks(arguments: Mapping[str, Any]) -> Marks | None:
 
 
 def find_packing(marks: Marks) -> Packing | None:
-    """None unless a row holds more than one sample, and values can be read. Waits for the device."""
+    """Gives None unless some row holds several samples. Reads the marks, which waits for the device."""
     rows, width = marks.tokens.shape[:2]
     if not all(has_values(mark) for mark in marks if isinstance(mark, Tensor)):
         return None
@@ -114,7 +119,8 @@ def find_packing(marks: Marks) -> Packing | None:
     for first, stop in zip(firsts, stops, strict=True):
         holes[first:stop] = ~real[first:stop]
     lengths = [stop - first for first, stop in pairwise(cuts)]
-    return Packing((rows, width), lengths, torch.from_numpy(holes).view(rows, width) if holes.any() else None)
+    masked = torch.from_numpy(holes).view(rows, width) if holes.any() else None
+    return Packing((rows, width), lengths, masked, is_stated)
 
 
 def _numbers_by_bounds(marks: Marks, kept: Any, count: int) -> Any:
@@ -128,7 +134,7 @@ def _numbers_by_bounds(marks: Marks, kept: Any, count: int) -> Any:
     return numbers[kept]
 
 
-def _per_token(given: Any, tokens: Tensor) -> Tensor | None:
+def per_token(given: Any, tokens: Tensor) -> Tensor | None:
     if not isinstance(given, Tensor) or given.ndim not in (1, 2) or given.shape[-1] != tokens.shape[1]:
         return None
     return given if given.ndim == 1 or given.shape[0] == 1 or given.shape[0] == tokens.shape[0] else None

@@ -1,17 +1,20 @@
-"""What packing must know of a model.
+"""What packing must know of a model, and the way to wrap every model's `forward`.
 
-A *plain* one's tokens meet only in attention, and its masks go there untouched, so a mask is enough to keep
-packed samples apart. A model that is not listed is still right, at the price of a pass for each length of
-sample. Add one only if the sweep over all models passes with it.
+A model is *plain* if its tokens meet only in attention, and it hands its masks there untouched. A mask then
+keeps packed samples apart. Any other model runs once for each length of sample, which is right but slower.
+List a model as plain only if tests/attention/sweep.py passes with it.
 """
 
 from __future__ import annotations
 
+import inspect
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..._modes import constant_when_compiled
+from ...patching import Original, Patcher
 
+_LIBRARIES = ("transformers.", "transformers_modules.", "diffusers.")
 _FOLDERS = """
     afmoe albert apertus arcee bert bitnet camembert codegen cohere cohere2 cohere2_moe cwm deepseek_v2
     deepseek_v3 diffllama distilbert dots1 electra ernie ernie4_5 ernie4_5_moe eurobert exaone4 exaone_moe
@@ -50,26 +53,32 @@ def uses_flash(model: Any) -> bool:
     return "flash" in (model.config._attn_implementation or "")
 
 
-def is_encoder(model: Any) -> bool:
-    config = model.config
-    is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")  # not "vision"
-    if is_bidirectional or not getattr(config, "is_causal", True):
-        return True
-    if _has_head(config.model_type, "MASKED_LM"):
-        return not getattr(config, "is_decoder", False)
-    is_causal = _has_head(config.model_type, "CAUSAL_LM")
-    is_causal = is_causal or "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
-    return not (is_causal or any(getattr(part, "is_causal", False) for part in model.modules()))
-
-
-@constant_when_compiled  # the compiler of torch 2.4 cannot follow this import
-def _has_head(model_type: str, task: str) -> bool:
-    from transformers.models.auto import modeling_auto
-
-    return model_type in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
-
-
 def _module_of(model: Any) -> str:
     # FSDP and parametrizations put a class of their own in front.
     modules = [cls.__module__ for cls in type(model).__mro__ if not cls.__module__.startswith("torch.")]
     return modules[0]
+
+
+def wrap_forwards(base: Any, patch: Patcher, wrapper_for: Callable[[type], Original | None]) -> None:
+    """Wraps `forward` in the subclasses that exist and in those to come, except the user's own."""
+    previous = vars(base).get("__init_subclass__")
+
+    def wrap(cls: type) -> None:
+        # Not `__call__`: PEFT calls `forward` itself, and accelerate moves the inputs between the two.
+        has_forward = cls.__module__.startswith(_LIBRARIES) and inspect.isfunction(vars(cls).get("forward"))
+        if patch.is_live and has_forward and (wrapper := wrapper_for(cls)):
+            patch.around(cls, "forward")(wrapper)
+
+    def __init_subclass__(cls: Any, /, **options: Any) -> None:
+        (previous.__get__(None, cls) if previous else super(base, cls).__init_subclass__)(**options)
+        wrap(cls)
+
+    patch.set(base, "__init_subclass__", classmethod(__init_subclass__))
+    for cls in set(_subclasses(base)):
+        wrap(cls)
+
+
+def _subclasses(cls: Any) -> Iterator[type]:
+    for child in cls.__subclasses__():
+        yield child
+        yield from _subclasses(child)

@@ -1,4 +1,4 @@
-"""What the models further out have found, for the models and the mask builders within them."""
+"""Hands what an outer model found out about packing to the models and mask builders that it calls."""
 
 from __future__ import annotations
 

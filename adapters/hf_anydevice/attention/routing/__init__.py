@@ -1,8 +1,8 @@
-"""The attention fixes. A call has one way through them, which `_route` holds from end to end.
+"""Decides whether torch's kernel or ours runs a call of SDPA or eager attention.
 
-It is read into a `Call`; `choose` names the kernel, or none if the call stays upstream's; the kernel runs.
-Flash attention takes no part in that: `_flash` hands transformers the functions of `hf_anydevice.attention`.
+`call` reads the arguments, `route.choose` decides, and `kernels` runs the calls that we take. Flash attention
+does not come this way, because transformers is handed the functions of `hf_anydevice.attention` directly.
 """
 
-# Each fix is one reason to take a call. For those that are on: the type of device that they serve.
+# Each fix adds one condition under which we take a call. This maps those that are on to their type of device.
 reasons: dict[str, str] = {}

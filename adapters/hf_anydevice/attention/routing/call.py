@@ -1,15 +1,18 @@
-"""What a call of attention asks for."""
+"""Reads the arguments of a call of attention."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._modes import is_ordinary
 from ...ops.autocast import autocast_dtype
 from .masks import DescribedMask
+
+# Any other subclass of Tensor may bring its own attention.
+_KNOWN_TYPES = (Tensor, torch.nn.Parameter, DescribedMask)
 
 
 class Call(NamedTuple):
@@ -27,10 +30,11 @@ class Call(NamedTuple):
     sinks: Tensor | None = None
 
     def needs_grad(self) -> bool:
-        return torch.is_grad_enabled() and any(part.requires_grad for part in self[:3])
+        query, key, value = self[:3]
+        return torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
 
     def suits_own_kernels(self) -> bool:
-        """False too for a wrong call, which must end in torch's own error."""
+        """Also false for a wrong call, so that it ends in torch's own error."""
         query, key, value, mask = self[:4]
         if not (query.ndim == key.ndim == 4 and value.shape[:-1] == key.shape[:-1] and value.numel()):
             return False
@@ -51,19 +55,40 @@ class Call(NamedTuple):
 
 
 def read_sdpa(arguments: tuple[Any, ...], options: dict[str, Any]) -> Call | None:
-    """None for wrong arguments, and where a mode or a subclass comes first. A mode then calls again."""
-    if torch._C._is_torch_function_mode_enabled() or len(arguments) > 6 or options.keys() & Call._fields[8:]:
+    """Gives None for wrong arguments and for unusual tensors, which are left to torch."""
+    if len(arguments) > 6 or options.keys() & Call._fields[8:]:
         return None
     try:
         call = Call(*arguments, **options)
     except TypeError:
         return None
-    tensors = call[:3] if call.attn_mask is None or type(call.attn_mask) is DescribedMask else call[:4]
-    return call if all(is_ordinary(part) and part.device == call.query.device for part in tensors) else None  # type: ignore[union-attr]
+    tensors: tuple[Any, ...] = call[:3] if call.attn_mask is None else call[:4]
+    for tensor in tensors:
+        if type(tensor) not in _KNOWN_TYPES or tensor.is_nested or tensor.device != call.query.device:
+            return None
+    return call
+
+
+def kind_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> Hashable | None:
+    """All that a call of SDPA says but for its tensors' values. None if an argument is unusual."""
+    facts: list[Hashable] = [torch.is_grad_enabled(), *options]
+    try:
+        device_type = arguments[0].device.type
+        facts.append(torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type))
+        for value in (*arguments, *options.values()):
+            if type(value) is Tensor:
+                facts += value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+            elif value is None or type(value) in (bool, int, float):
+                facts.append(value)
+            else:
+                return None
+    except (AttributeError, IndexError, RuntimeError):  # no query, a nested one, or a device without autocast
+        return None
+    return tuple(facts)
 
 
 def read_layer(layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Call:
-    """From transformers' attention interface. Its sdpa is causal only where it is given no mask."""
+    """Reads a call of transformers' attention interface, which is causal only where it has no mask."""
     is_causal = options.get("is_causal")
     is_causal = getattr(layer, "is_causal", True) if is_causal is None else is_causal
     return Call(

@@ -1,4 +1,4 @@
-"""The ways to run a call. Each gives (B, H, L, Dv) as torch does, but for `own`."""
+"""The ways to run a call that we take. All but `own` return (B, H, L, Dv), as torch does."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Whether upstream's attention fits on the device. Free memory plays no part, so a run repeats exactly."""
+"""Estimates whether upstream's attention fits on the device.
+
+Free memory plays no part, so a run repeats exactly.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +9,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.nn import Module, ModuleList, Sequential
 
-from ..._layers import layer_count, running_modules
 from ..._modes import unobserved
 from ...ops.autocast import autocast, autocast_dtype
 from .._native import fuses
 from .._tiled import total_memory
-from . import reasons
 from .call import Call
+from .running import current
 
 # Bytes for each score. The math kernel keeps its softmax in float32, and with dropout a mask and the
 # dropped copy. While a layer runs it also holds the raw scores, a flag and a copy without NaN.
 _KEPT, _KEPT_FOR_DROPOUT, _RUNNING = 4, 5, 13
-# Below these shares of the device's memory it is not worth looking for the layers, and for the weights.
-_TINY_LAYER, _TINY_NEED = 2**-10, 2**-4
-# Scores in a layer, for a run that has asked to save memory.
+# A layer that needs less than this share of the device's memory is left to upstream without more thought.
+_TINY_LAYER = 2**-10
+# With `use_liger_kernel=True`, we take a call that has this many scores even if it fits.
 _WORTH_SAVING = 2**24
-# For each attention module, the bytes of its model's weights: a checkpoint runs it again without the model.
-_weights = WeakIdKeyDictionary()
 
 
 def sdpa_overflows(call: Call) -> bool:
@@ -32,9 +32,15 @@ def sdpa_overflows(call: Call) -> bool:
     if query.ndim != 4 or key.ndim != 4:
         return False
     scores = query.shape[:3].numel() * key.shape[2]
+    if scores < _WORTH_SAVING and scores * _RUNNING < total_memory(query.device) * _TINY_LAYER:
+        return False
     kept = scores * (_KEPT + _KEPT_FOR_DROPOUT * bool(call.dropout_p))
-    overflows = _overflows(query.device, scores * _RUNNING, kept, call.needs_grad(), call.dropout_p)
-    if not (overflows or (scores >= _WORTH_SAVING and reasons.get("liger-loss") == query.device.type)):
+    is_training = call.needs_grad() or current.record.is_in_checkpoint
+    is_worth_saving = current.record.saves_memory and is_training and scores >= _WORTH_SAVING
+    if not (
+        is_worth_saving
+        or _overflows(query.device, scores * _RUNNING, kept, call.needs_grad(), call.dropout_p)
+    ):
         return False
     is_built = mask is None or type(mask) is Tensor
     with unobserved():
@@ -57,18 +63,24 @@ def eager_overflows(query: Tensor, key: Tensor, options: dict[str, Any]) -> bool
 
 
 def _overflows(device: torch.device, running: int, kept: int, needs_grad: bool, dropout_p: float) -> bool:
-    """The running layer's bytes, what the others keep for backward, and the weights, against all memory."""
-    total = total_memory(device)
+    """Adds the running layer's bytes, what the other layers keep for backward, and the weights."""
+    total, record = total_memory(device), current.record
     if running < total * _TINY_LAYER:
         return False
-    modules, checkpointed = running_modules()
-    need = running
-    # A reentrant checkpoint runs first without gradients, and both passes must drop the same weights.
-    if needs_grad or (dropout_p and checkpointed is not None):
-        need += kept * (layer_count(modules[:checkpointed]) - 1)
-    if modules and total * _TINY_NEED < need <= total and checkpointed != 0:
-        if torch._C._current_graph_task_id() == -1:
-            weights = (weight for weight in modules[-1].parameters() if weight.device == device)
-            _weights[modules[0]] = sum(weight.nbytes for weight in weights)
-        need += _weights.get(modules[0], 0)
-    return need > total
+    # Another library's checkpoint first runs without gradients, and later recomputes outside the model.
+    # Both passes must choose the same kernel, or they would drop different weights.
+    may_be_recomputed_alone = dropout_p and not needs_grad and not record.is_in_checkpoint
+    if not record.models or may_be_recomputed_alone:
+        return running > total
+    if device not in record.weight_bytes:
+        weights = record.models[0].parameters()
+        record.weight_bytes[device] = sum(weight.nbytes for weight in weights if weight.device == device)
+    layers = _depth(record.models[-1]) if record.keeps_every_layer and (needs_grad or dropout_p) else 1
+    return running + kept * (layers - 1) + record.weight_bytes[device] > total
+
+
+def _depth(module: Module) -> int:
+    """The length of the longest list of layers. Lists within a layer, such as its experts, do not count."""
+    if isinstance(module, ModuleList | Sequential):
+        return len(module) if any(layer._modules for layer in module.children()) else 1
+    return max([1, *map(_depth, module.children())])

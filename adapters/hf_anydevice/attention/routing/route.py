@@ -1,4 +1,4 @@
-"""Which kernel serves a call of sdpa or eager attention, and the places where such a call comes in."""
+"""The wrappers round SDPA and eager attention, and the choice of a kernel for each call."""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..._layers import is_watched
-from ..._modes import runs_eagerly
+from ..._modes import is_watched, runs_eagerly
 from ...patching import Original
 from . import kernels, reasons, room
-from .call import Call, read_layer, read_sdpa
+from .call import Call, kind_of, read_layer, read_sdpa
 from .masks import DescribedMask, as_tensor
+from .running import current
 
 
 def choose(call: Call, stock: Original) -> Callable[[Call], Tensor] | None:
-    """For torch's attention. None leaves the call to `stock`."""
+    """The kernel that runs a call of SDPA. None leaves the call to torch's, which is `stock`."""
     device, mask = call.query.device, call.attn_mask
     is_real = runs_eagerly()
     is_packed = isinstance(mask, DescribedMask) and mask.pattern.lengths is not None
@@ -37,16 +38,26 @@ def choose(call: Call, stock: Original) -> Callable[[Call], Tensor] | None:
 
 def sdpa(stock: Original, *arguments: Any, **options: Any) -> Any:
     """Around `torch.nn.functional.scaled_dot_product_attention`."""
-    call = read_sdpa(arguments, options)
-    if call is not None and (kernel := choose(call, stock)):
+    # A mode, such as that of `torch.set_default_device`, gets the call first and then sends it here again.
+    if torch._C._is_torch_function_mode_enabled():
+        return stock(*arguments, **options)
+    is_in_model = not torch.compiler.is_dynamo_compiling() and current.record.models
+    kind = kind_of(arguments, options) if is_in_model else None
+    if (kind and kind in current.record.left_alone) or (call := read_sdpa(arguments, options)) is None:
+        return stock(*arguments, **options)
+    if kernel := choose(call, stock):
         return kernel(call)
+    if kind:
+        current.record.left_alone.add(kind)
+    if type(call.attn_mask) is not DescribedMask:
+        return stock(*arguments, **options)
     return stock(*map(as_tensor, arguments), **{name: as_tensor(value) for name, value in options.items()})
 
 
 def anydevice(
     layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """In transformers' attention interface, under our name."""
+    """What transformers calls for `attn_implementation="anydevice"`."""
     call = read_layer(layer, query, key, value, attention_mask, **options)
     has_head_mask = options.get("head_mask") is not None
     if not (has_head_mask or options.get("position_bias") is not None or _is_learned(attention_mask)):
@@ -68,7 +79,7 @@ def capped_sdpa(stock: Original, layer: Any, query: Tensor, *rest: Any, **option
 
 
 def eager(stock: Original, layer: Any, query: Tensor, key: Tensor, *rest: Any, **options: Any) -> Any:
-    """Around a model's eager attention. Ours has no weights to give to whoever waits for them."""
+    """Around a model's eager attention. Ours gives no weights, so it runs only if nobody reads them."""
     may_overflow = reasons.get("eager-attention-memory") == query.device.type and runs_eagerly()
     if may_overflow and room.eager_overflows(query, key, options) and not _wants_weights(layer, options):
         value, mask, *more = rest

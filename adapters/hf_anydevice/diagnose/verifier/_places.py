@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch.nn import Module
 
-from ... import _layers  # not its names: the verifier can start within this module's own import
 from .._sites import Site, here
 
 _MOST_NODES = 50_000
@@ -67,7 +66,11 @@ def _last_node() -> int:
 
 
 def _origin() -> _Origin:
-    running = _layers.running_modules()[0]
+    running, frame = [], sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+        if frame.f_code is Module._call_impl.__code__:
+            running.append(frame.f_locals["self"])
     return _Origin(here(), tuple(map(weakref.ref, running[-1:] + running[:1])))
 
 

@@ -40,8 +40,16 @@ def forward_kernel(torch: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "sdpa-memory",
     "torch",
+    "transformers.modeling_utils",
+    "diffusers.models.modeling_utils",
     symptom="Attention that the device cannot fuse keeps every score matrix, and runs out of memory.",
     upstream="https://github.com/pytorch/pytorch/blob/main/aten/src/ATen/native/transformers/attention.cpp",
 )
-def memory(torch: Any, backend: Backend, patch: Patcher) -> None:
-    take_sdpa("sdpa-memory", backend, patch)
+def memory(module: Any, backend: Backend, patch: Patcher) -> None:
+    if module.__name__ == "torch":
+        take_sdpa("sdpa-memory", backend, patch)
+    else:
+        from ...attention.routing.running import record_models
+
+        is_diffusers = module.__name__.startswith("diffusers")
+        record_models(module.ModelMixin if is_diffusers else module.PreTrainedModel, patch)

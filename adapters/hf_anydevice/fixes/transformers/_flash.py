@@ -23,8 +23,8 @@ FLASH = "flash_attention_2"
 _KERNEL_WITH_SINKS = "flash_attention_4"
 
 
-def stands_in() -> bool:
-    """May start the driver."""
+def lacks_flash_attn() -> bool:
+    """Whether no working flash_attn is installed. Asking may start the driver."""
     from transformers.utils import is_flash_attn_2_available
 
     return not (is_flash_attn_2_available() and imports.real_one_imports())
@@ -47,7 +47,7 @@ def _serve_loader(flash_utils: Any, patch: Patcher) -> None:
 
     @patch.around(flash_utils, "_lazy_imports")
     def _(original: Original, implementation: Any, *arguments: Any, **options: Any) -> Any:
-        if implementation in (FLASH, None) and stands_in():
+        if implementation in (FLASH, None) and lacks_flash_attn():
             return (*functions, bert_padding.pad_input, bert_padding.unpad_input)
         return original(implementation, *arguments, **options)
 
@@ -66,7 +66,7 @@ def _accept_name(modeling_utils: Any, flash_utils: Any, patch: Patcher, backend:
         if name != FLASH or not offers_flash:
             return False
         kernels = getattr(model, "_compatible_flash_implementations", None) or [FLASH]
-        return (FLASH in kernels or _KERNEL_WITH_SINKS in kernels) and stands_in()
+        return (FLASH in kernels or _KERNEL_WITH_SINKS in kernels) and lacks_flash_attn()
 
     def hub_kernel(model: Any) -> str | None:
         """The one that upstream would fetch for this device. Beside an idle plug-in, that is NVIDIA's."""
@@ -135,7 +135,7 @@ def _serve_attention_classes(modeling_utils: Any, flash_utils: Any, patch: Patch
 
     @patch.around(modeling_utils.PreTrainedModel, "_check_and_enable_flash_attn_2")
     def _(original: Original, cls: Any, config: Any, *arguments: Any, **options: Any) -> Any:
-        if not (cls._supports_flash_attn_2 and stands_in()):
+        if not (cls._supports_flash_attn_2 and lacks_flash_attn()):
             return original(cls, config, *arguments, **options)
         if not options.get("hard_check_only"):
             config._attn_implementation = _substitute(cls, config) or FLASH
@@ -145,7 +145,7 @@ def _serve_attention_classes(modeling_utils: Any, flash_utils: Any, patch: Patch
     @patch.around(modeling_utils.PreTrainedModel, "__init__")
     def _(original: Original, model: Any, *arguments: Any, **options: Any) -> None:
         original(model, *arguments, **options)
-        if model.config._attn_implementation != FLASH or not stands_in():
+        if model.config._attn_implementation != FLASH or not lacks_flash_attn():
             return
         if not hasattr(flash_utils, "flash_attn_func"):
             imports.invite(flash_utils, patch)

@@ -8,6 +8,7 @@ from typing import Any
 from ...attention.packing.forward import keep_samples_apart, separate_in_masks
 from ...attention.routing.masks import describe_masks
 from ...attention.routing.route import anydevice
+from ...attention.routing.running import record_models
 from ...patching import Original, Patcher, is_older
 from ._flash import FLASH, serve_flash_attention
 
@@ -29,6 +30,7 @@ def _add_to_interface(modeling_utils: Any, patch: Patcher) -> None:
 
     separate_in_masks(masking_utils, patch)
     describe_masks(masking_utils, patch)
+    record_models(modeling_utils.PreTrainedModel, patch)
     modeling_utils.AttentionInterface.register(NAME, anydevice)
     masking_utils.AttentionMaskInterface.register(NAME, masking_utils.sdpa_mask)
 

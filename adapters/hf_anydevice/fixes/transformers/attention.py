@@ -1,4 +1,4 @@
-"""Each fix switches its reason on, and sends the calls that it may apply to along the one route."""
+"""Fixes for attention in transformers. `attention.routing` decides on each call that they wrap."""
 
 from __future__ import annotations
 
@@ -25,16 +25,21 @@ _EAGER_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in _EAG
 @fix(
     "attention-masks",
     "transformers.masking_utils",
+    "transformers.modeling_utils",
     symptom="A sliding window, padding or packing costs a mask that grows with the square of the length.",
     upstream=f"{_SOURCE}/masking_utils.py",
     after=["packed-samples"],  # which builds the masks that this describes
     releases={"transformers": ">=4.53"},
 )
-def masks(masking: Any, backend: Backend, patch: Patcher) -> None:
+def masks(module: Any, backend: Backend, patch: Patcher) -> None:
     from ...attention.routing.masks import describe_masks
+    from ...attention.routing.running import record_models
 
-    take_sdpa("attention-masks", backend, patch)
-    describe_masks(masking, patch)
+    if module.__name__.endswith("modeling_utils"):
+        record_models(module.PreTrainedModel, patch)
+    else:
+        take_sdpa("attention-masks", backend, patch)
+        describe_masks(module, patch)
 
 
 @fix(
@@ -47,11 +52,10 @@ def masks(masking: Any, backend: Backend, patch: Patcher) -> None:
 )
 def softcap(module: Any, backend: Backend, patch: Patcher) -> None:
     if module.__name__ == "transformers.modeling_utils" and not is_older("transformers", "4.48"):
+        from ...attention.routing import reasons
         from ...attention.routing.route import capped_sdpa
 
         table = getattr(module.ALL_ATTENTION_FUNCTIONS, "_global_mapping", module.ALL_ATTENTION_FUNCTIONS)
-        from ...attention.routing import reasons
-
         patch.set_item(reasons, "sdpa-softcap", backend.device_type)
         patch.around(module, "sdpa_attention_forward", [table])(capped_sdpa)
     elif module.__name__.endswith(".modeling_gemma2") and is_older("transformers", "4.48"):
@@ -75,7 +79,9 @@ def eager_memory(module: Any, backend: Backend, patch: Patcher) -> None:
     if module.__name__ in _EAGER_MODULES:
         from ...attention.routing import reasons
         from ...attention.routing.route import eager
+        from ...attention.routing.running import record_models
 
+        record_models(module.PreTrainedModel, patch)
         patch.set_item(reasons, "eager-attention-memory", backend.device_type)
         patch.around(module, "eager_attention_forward")(eager)
 
@@ -127,11 +133,11 @@ def flash_attention(modeling_utils: Any, backend: Backend, patch: Patcher) -> No
     releases={"transformers": ">=5.9"},
 )
 def flash_graphs(initialization: Any, backend: Backend, patch: Patcher) -> None:
-    from ._flash import FLASH, stands_in
+    from ._flash import FLASH, lacks_flash_attn
 
     @patch.around(initialization, "resolve_continuous_batching_config")
     def _(original: Original, config: Any, cb_config: Any, *arguments: Any, **options: Any) -> Any:
-        if str(config._attn_implementation).endswith(FLASH) and stands_in():
+        if str(config._attn_implementation).endswith(FLASH) and lacks_flash_attn():
             if any(cb_config.cuda_graph_booleans):
                 warn_once("flash attention runs on our kernels, so no graph is captured.")
             cb_config = copy.copy(cb_config)

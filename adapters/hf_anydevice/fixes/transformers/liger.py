@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from ...patching import Original, Patcher, fix, is_older
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from ...backends import Backend
 
 
-def stands_in(settings: object, backend: Backend) -> bool:
+def lacks_liger(settings: object, backend: Backend) -> bool:
     """Whether these are training arguments that ask for Liger, and cannot have it."""
     is_asked_for = getattr(settings, "__dict__", {}).get("use_liger_kernel")
     return bool(is_asked_for) and not _triton.serves("liger_kernel", backend.device_type)
@@ -30,7 +31,7 @@ def liger_loss(trainer: Any, backend: Backend, patch: Patcher) -> None:
         @patch.around(trainer.Trainer, "__init__")
         def build(original: Original, *arguments: Any, **options: Any) -> None:
             given = (*arguments, *options.values())
-            if (settings := next((one for one in given if stands_in(one, backend)), None)) is None:
+            if (settings := next((one for one in given if lacks_liger(one, backend)), None)) is None:
                 return original(*arguments, **options)
             settings.use_liger_kernel = False
             try:
@@ -44,26 +45,45 @@ def liger_loss(trainer: Any, backend: Backend, patch: Patcher) -> None:
             if _triton.serves("liger_kernel", backend.device_type):
                 original(model, kernel_config)
 
+    def in_chunks(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
+        from ...memory.loss.head import Deferral
+
+        with contextlib.ExitStack() as stack:
+            Deferral(self, backend).hook(stack)
+            return original(self, *arguments, **options)
+
+    # Only where the model's outputs are thrown away. A `compute_loss` that calls the model gets real logits.
+    @patch.around(trainer.Trainer, "compute_loss")
+    def compute_loss(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
+        if lacks_liger(self.args, backend) and not options["return_outputs"]:
+            return in_chunks(original, self, *arguments, **options)
+        return original(self, *arguments, **options)
+
+    @patch.around(trainer.Trainer, "prediction_step")
+    def predict(
+        original: Original, self: Any, model: Any, inputs: Any, only_loss: bool, **options: Any
+    ) -> Any:
+        from ...memory.loss.head import has_own_loss
+
+        if lacks_liger(self.args, backend) and only_loss and not has_own_loss(self):
+            return in_chunks(original, self, model, inputs, only_loss, **options)
+        return original(self, model, inputs, only_loss, **options)
+
     @patch.around(trainer.Trainer, "compute_loss_context_manager")
     def around_the_loss(original: Original, self: Any) -> Any:
-        if not stands_in(self.args, backend):
+        if not lacks_liger(self.args, backend):
             return original(self)
-        from ...memory.loss.head import Deferral
+        from ...attention.routing.running import current
 
         stack = contextlib.ExitStack()
         stack.enter_context(original(self))
-        Deferral(self, backend).hook(stack)
+        stack.enter_context(self.model.register_forward_pre_hook(_without_skip_logits, with_kwargs=True))
+        # Liger counts on fused attention, so long calls run tiled.
+        stack.callback(setattr, current, "record", current.record)
+        current.record = dataclasses.replace(current.record, saves_memory=True)
         return stack
 
-    # Liger counts on a fused attention kernel. A checkpoint attends again, so this spans the backward pass.
-    @patch.around(trainer.Trainer, "training_step")
-    def without_whole_scores(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
-        if not stands_in(self.args, backend):
-            return original(self, *arguments, **options)
-        from ...attention.routing import reasons
 
-        reasons["liger-loss"] = backend.device_type
-        try:
-            return original(self, *arguments, **options)
-        finally:
-            reasons.pop("liger-loss", None)
+def _without_skip_logits(_: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Trainer adds this argument, which only Liger's own `forward` takes."""
+    return arguments, {name: value for name, value in options.items() if name != "skip_logits"}

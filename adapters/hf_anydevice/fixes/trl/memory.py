@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ..._messages import warn_once
 from ...patching import Condition, Original, Patcher, fix
-from ..transformers.liger import stands_in
+from ..transformers.liger import lacks_liger
 
 if TYPE_CHECKING:
     from ...backends import Backend
 
 _SOURCE = "https://github.com/huggingface/trl/blob/v1.20.0/trl"
+
+
+class _Switch(threading.local):
+    """Whether this thread runs a trainer that asked for Liger and cannot have it."""
+
+    is_on = False
+
+
+_switch = _Switch()
 
 
 @fix(
@@ -62,15 +72,20 @@ def liger_loss_tiles(utils: Any, backend: Backend, patch: Patcher) -> None:
 
     tokens = sys.modules["trl.kernels.chunked_logprob"].TOKEN_CHUNK_SIZE
 
-    def in_small_tiles(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
-        if not stands_in(self.args, backend):
-            return original(self, *arguments, **options)
-        usual = utils._CHUNKED_LOGPROB_CHUNK_SIZE
-        utils._CHUNKED_LOGPROB_CHUNK_SIZE = min(usual, rows_at_a_time(tokens, self.args.device, backend))
+    def with_the_switch(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
+        was_on, _switch.is_on = _switch.is_on, lacks_liger(self.args, backend)
         try:
             return original(self, *arguments, **options)
         finally:
-            utils._CHUNKED_LOGPROB_CHUNK_SIZE = usual
+            _switch.is_on = was_on
 
     for name in ("train", "evaluation_loop"):
-        patch.around(Trainer, name)(in_small_tiles)
+        patch.around(Trainer, name)(with_the_switch)
+
+    # The backward pass uses the size that the forward pass was given.
+    @patch.around(utils._ChunkedLogProbFunction, "forward")
+    def in_small_tiles(original: Original, ctx: Any, hidden: Any, *rest: Any, **options: Any) -> Any:
+        *others, size = rest  # the last parameter without a default
+        if _switch.is_on:
+            size = min(size, rows_at_a_time(tokens, hidden.device, backend))
+        return original(ctx, hidden, *others, size, **options)

@@ -1,1 +1,1 @@
-"""What `use_liger_kernel=True` gives where Triton cannot serve the device."""
+"""The chunked loss, which `use_liger_kernel=True` gives where Triton cannot run on the device."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,15 +42,17 @@ class Head:
     rows: int
     autocast: Callable[[], contextlib.AbstractContextManager[Any]]
     has_grad: bool
+    # Set once the loss has been returned. From then on the weights may change.
+    ended: threading.Event
     steps: tuple[Step, ...] = ()
 
     @classmethod
-    def as_now(cls, module: Module, sample: Tensor, rows: int) -> Head:
+    def as_now(cls, module: Module, sample: Tensor, rows: int, ended: threading.Event) -> Head:
         kind = sample.device.type
         autocast: Any = contextlib.nullcontext
         if autocast_is_on(sample.device):
             autocast = functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind))
-        return cls(module, sample.dtype, rows, autocast, torch.is_grad_enabled())
+        return cls(module, sample.dtype, rows, autocast, torch.is_grad_enabled(), ended)
 
     def then(self, step: Step) -> Head:
         return dataclasses.replace(self, steps=(*self.steps, step))
@@ -72,7 +75,7 @@ def cross_entropy(head: Head, hidden: Tensor, labels: Tensor, reduction: str, **
 
     needs_grad = head.has_grad and torch.is_grad_enabled()
     # In float16 a gradient must wait for the loss scale, or it underflows.
-    if needs_grad and reduction != "none" and head.dtype != torch.float16 and _is_plain(head.module):
+    if needs_grad and reduction != "none" and head.dtype != torch.float16 and is_plain(head.module):
         total = _SummedLoss.apply(hidden, head.module.weight, head.module.bias, labels, head, losses)
     else:
         run = functools.partial(checkpoint, from_hidden, use_reentrant=False) if needs_grad else from_hidden
@@ -80,10 +83,13 @@ def cross_entropy(head: Head, hidden: Tensor, labels: Tensor, reduction: str, **
         if reduction == "none":
             return each
         total = each.sum()
-    return total / (labels != options["ignore_index"]).sum() if reduction == "mean" else total
+    count = (labels != options["ignore_index"]).sum()
+    # With no label, the loss is divided by zero. torch's gradient is then zero, and not zero times infinity.
+    total = torch.where(count > 0, total, total.detach())
+    return total / count if reduction == "mean" else total
 
 
-def _is_plain(module: Module) -> bool:
+def is_plain(module: Module) -> bool:
     return type(module) is Linear and "forward" not in vars(module) and is_ordinary(module.weight)
 
 

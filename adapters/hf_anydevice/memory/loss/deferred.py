@@ -1,7 +1,7 @@
-"""Logits that are not computed until something other than a cross-entropy asks for them.
+"""Stands for a head's logits on their way to the model's own cross-entropy, which then runs in chunks.
 
 Each model has its own lines between its head and its loss: a scale, a soft cap, a shift, a mask. They run
-unchanged on this tensor, so no list of models is needed and none can be given a wrong loss.
+unchanged on this tensor, so no list of models is needed. `head.py` makes one only where no user code sees it.
 """
 
 from __future__ import annotations
@@ -59,8 +59,12 @@ class DeferredLogits(Tensor):
 
     def _computed(self) -> Tensor:
         if self._whole is None:
+            if self._head.ended.is_set():
+                raise RuntimeError(
+                    "use_liger_kernel=True kept no logits of this call. Switch it off to read them."
+                )
             if self._head.has_grad and self.shape[:-1].numel() > self._head.rows:
-                warn_once("the model or the trainer reads the logits, so they are built whole after all.")
+                warn_once("this model reads its logits itself, so use_liger_kernel=True cannot avoid them.")
             self._whole = self._head.logits(self._hidden)
         return self._whole
 

@@ -67,18 +67,22 @@ def _overflowing_length(device: torch.device, heads: int) -> int:
     return math.isqrt((_tiny.total_memory(device) or 2**34) // (4 * DEPTH * heads)) + 64
 
 
-class _Attend(torch.nn.Module):
-    def forward(self, states: torch.Tensor, dropout_p: float) -> torch.Tensor:
-        return scaled_dot_product_attention(states, states, states, None, dropout_p, is_causal=True)
+def _deepened(model: Any) -> Any:
+    """Gives the model `DEPTH` more layers, which hand their input on."""
+    idle = copy.deepcopy(model.model.layers[0])
+    returns_tuples = not hasattr(transformers, "AttentionMaskInterface")
+    idle.forward = lambda states, *_, **__: (states,) if returns_tuples else states
+    model.model.layers.extend([idle] * DEPTH)
+    if getattr(model.config, "layer_types", None):
+        model.config.layer_types += model.config.layer_types[:1] * DEPTH
+    return model
 
 
-class _Deep(torch.nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers = torch.nn.ModuleList([_Attend()] * DEPTH)
-
-    def forward(self, states: torch.Tensor, dropout_p: float = 0.0) -> torch.Tensor:
-        return self.layers[0](states, dropout_p)
+def _unfused(**settings: Any) -> Any:
+    """No fused kernel takes heads this wide, but Metal's from torch 2.16."""
+    model = _model("llama", "sdpa", num_attention_heads=1, num_hidden_layers=1, head_dim=260, **settings)
+    model.config.use_cache = True  # without a cache, some releases build a square mask
+    return model
 
 
 def _saved_elements(step: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, int]:
@@ -165,24 +169,29 @@ def test_sdpa_applies_the_softcap_or_refuses(device: torch.device) -> None:
 @pytest.mark.fix("sdpa-memory", fails_with=r"assert \d+ < .*\*\* 2")
 def test_long_sdpa_training_keeps_no_score_matrix(device: torch.device) -> None:
     length = _overflowing_length(device, 1)
-    # No fused kernel takes heads this wide, but Metal's from torch 2.16.
-    on_cpu = torch.randn(1, 1, length, 260, generator=torch.Generator().manual_seed(0)).mul(0.3)
-    states = on_cpu.requires_grad_().detach().to(device).requires_grad_()
-    out, largest = _saved_elements(lambda: _Deep()(states))
-    expected = scaled_dot_product_attention(on_cpu, on_cpu, on_cpu, is_causal=True)
+    ids, reference = _tiny.tokens(1, length), _unfused()
+    model = _deepened(copy.deepcopy(reference).to(device))
+    loss, largest = _saved_elements(lambda: model(ids.to(device), labels=ids.to(device)).loss)
     assert largest < length**2
-    _assert_close(out, expected.detach())
-    _assert_close(torch.autograd.grad(out.sum(), states)[0], torch.autograd.grad(expected.sum(), on_cpu)[0])
+    loss.backward()
+    reference(ids, labels=ids).loss.backward()
+    for name, weight in reference.named_parameters():
+        _assert_close(model.get_parameter(name).grad, weight.grad)
 
 
 @pytest.mark.fix("sdpa-memory", fails_with=r"assert \d+ < .*\*\* 2")
 def test_long_sdpa_training_with_dropout_keeps_no_score_matrix(device: torch.device) -> None:
     length = _overflowing_length(device, 1)
-    states = torch.ones(1, 1, length, 260).to(device).requires_grad_()
-    out, largest = _saved_elements(lambda: _Deep()(states, 0.5))
+    model = _deepened(_unfused(attention_dropout=0.5, attention_bias=True).to(device).train())
+    attention, outputs = model.model.layers[0].self_attn, []
+    for projection in (attention.q_proj, attention.v_proj):
+        torch.nn.init.zeros_(projection.weight)
+    torch.nn.init.ones_(attention.v_proj.bias)
+    attention.o_proj.register_forward_pre_hook(lambda _, inputs: outputs.append(inputs[0]))
+    _, largest = _saved_elements(lambda: model(_tiny.tokens(1, length).to(device)).logits)
     assert largest < length**2
-    # Each result is the share of its keys that were kept, doubled.
-    kept = out.detach().cpu()[0, 0, length // 2 :, 0]
+    # Every value is one, so each result is the share of its keys that were kept, doubled.
+    kept = outputs[0].detach().cpu()[0, length // 2 :, 0]
     assert kept.mean().item() == pytest.approx(1, abs=0.05) and kept.std() > 0.001
 
 
@@ -217,11 +226,7 @@ def test_long_eager_training_keeps_no_score_matrix(
         pytest.skip("each model has attention of its own")
     length = _overflowing_length(device, 2)
     ids, reference = _tiny.tokens(1, length), _model(model_type, "eager", sliding_window=100, **settings)
-    model = copy.deepcopy(reference).to(device)
-    idle = copy.deepcopy(model.model.layers[0])
-    idle.forward = lambda states, *_, **__: states
-    model.model.layers.extend([idle] * DEPTH)
-    model.config.layer_types += model.config.layer_types[:1] * DEPTH
+    model = _deepened(copy.deepcopy(reference).to(device))
     loss, largest = _saved_elements(lambda: model(ids.to(device), labels=ids.to(device)).loss)
     assert largest < 2 * length**2
     loss.backward()

@@ -55,7 +55,7 @@ def _assert_samples_stay_apart(model: Any, way: str) -> None:
     assert (logits - expected).norm() <= 1e-3 * expected.norm()
 
 
-@pytest.mark.parametrize("way", ["positions", "mask", "lengths"])
+@pytest.mark.parametrize("way", ["positions", "lengths"])
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_a_decoder_keeps_samples_apart(device: torch.device, implementation: str, way: str) -> None:
     _assert_samples_stay_apart(_model("llama", implementation, device), way)

@@ -57,21 +57,16 @@ def _gives_positions_alone(case: Case, device: torch.device) -> bool:
     return case.feature == "position_ids" and not case.is_padded
 
 
-def _gives_positions_and_mask(case: Case, device: torch.device) -> bool:
-    return case.feature == "two_segments" or (case.feature == "position_ids" and case.is_padded)
-
-
 def _compiles_with_positions(case: Case, device: torch.device) -> bool:
-    return case.feature == "compile_inference" and not (case.family == "bert" and case.is_padded)
+    return case.feature == "compile_inference" and not case.is_padded
 
 
-_ONE_READ, _TWO_READS = {"_to_copy": 1}, {"_to_copy": 2}
+_ONE_READ = {"_to_copy": 1}
 _FINDING_SAMPLES = {"detach": 1, "sample_numbers": 1, "select": 1, "amax": 1, "add": 1}
 _MASKING_SAMPLES = {"index": 2, "view": 4, "eq": 1, "bitwise_and": 1}
 INTENDED = (
-    # Whether samples are packed shows only in the values of the position ids and the mask.
+    # Whether samples are packed shows only in the values of the position ids.
     Intended("packed-samples", _gives_positions_alone, more_operators=_ONE_READ, more_syncs=_ONE_READ),
-    Intended("packed-samples", _gives_positions_and_mask, more_operators=_TWO_READS, more_syncs=_TWO_READS),
     # A compiled graph cannot branch on them, so it always looks.
     Intended("packed-samples", _compiles_with_positions, more_operators=_FINDING_SAMPLES | _MASKING_SAMPLES),
     Intended("checkpoint-rng", _loses_its_generator, values_of={"feature": "dropout"}),
