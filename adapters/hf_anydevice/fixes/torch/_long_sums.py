@@ -19,9 +19,12 @@ class LongSums:
         self._faulty_length = faulty_length
 
     def kernel(self, name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
-        in_pieces = getattr(self, name)
+        in_pieces, left = getattr(self, name), int("add" in name)
 
         def run(keys: Any, *arguments: Any, **options: Any) -> Any:
+            # Every product of the program comes here, so a short sum leaves without a further call.
+            if name != "linear_backward" and arguments[left].shape[-1:] < (self._faulty_length,):
+                return stock(keys, *arguments, **options)
             result = in_pieces(*arguments, **options)
             return stock(keys, *arguments, **options) if result is None else result
 

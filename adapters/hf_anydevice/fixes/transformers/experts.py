@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from ...patching import Condition, NotNeeded, Original, Patcher, fix, is_older
@@ -41,7 +42,8 @@ def experts_decoding(moe: Any, backend: Backend, patch: Patcher) -> None:
     from ..._modes import is_ordinary
 
     # transformers estimates which way is faster from the bandwidth, and whether there is a grouped kernel.
-    patch.set_item(moe._DEVICE_STRATEGIES, backend.device_type, lambda _: (backend.memory_bandwidth(), False))
+    strategy = functools.cache(lambda _: (backend.memory_bandwidth(), False))  # asked in every layer
+    patch.set_item(moe._DEVICE_STRATEGIES, backend.device_type, strategy)
 
     @patch.around(moe, "get_best_experts_implementation")
     def choose(original: Original, experts: Any, *arguments: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -42,13 +43,18 @@ def _mend_cache_of_layers(cache_class: Any, backend: Backend, patch: Patcher) ->
         if not (offloads and backend.is_available()):
             original(self, *arguments, **options)
             return
+        wrap_update()
         call = inspect.signature(original).bind(self, *arguments, **options)
         call.apply_defaults()
         call.arguments["offloading"] = False  # or it would make a stream
         original(*call.args, **call.kwargs)
         self.offloading, self.only_non_sliding = True, call.arguments["offload_only_non_sliding"]
 
-    @patch.around(cache_class, "update")
+    @functools.cache
+    def wrap_update() -> None:
+        """Only once a cache offloads, since every layer calls this method for every token."""
+        patch.around(cache_class, "update")(update)
+
     def update(
         original: Original,
         self: Any,
