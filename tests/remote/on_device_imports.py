@@ -85,9 +85,13 @@ def test_a_question_about_a_package_gets_the_true_answer(top, tmp_path):
     assert model(tmp_path, top, "return HAS", kernels=KERNEL)(None) is False
 
 
-def test_an_assertion_does_not_change_that_answer(tmp_path):
-    with pytest.raises(AssertionError, match="install xformers"):
-        model(tmp_path, TRIED, "assert HAS, 'install xformers'")(None)
+@pytest.mark.parametrize(
+    "check", ["assert HAS", "if xops is None:\n    raise ImportError('install xformers')"]
+)
+def test_a_package_that_was_only_tried_is_supplied_at_the_check_that_would_raise(check, tmp_path):
+    remote = model(tmp_path, TRIED, f"if x is None:\n    return HAS\n{check}\nreturn len(xops.unbind(x, 0))")
+    assert remote(None) is False
+    assert remote(torch.ones(3)) == 3
 
 
 def test_an_import_after_a_failed_try_is_served(tmp_path):

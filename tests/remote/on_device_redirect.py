@@ -50,9 +50,27 @@ def test_it_reaches_the_device(top, forward, device, tmp_path):
     assert (output.device, output.tolist()) == (device, X.tolist())
 
 
-def test_an_assertion_gets_the_true_answer(device, tmp_path):
+@pytest.mark.parametrize(
+    "check",
+    [
+        "assert x.is_cuda, 'needs a GPU'",
+        "assert x.device.type == 'cuda' and x.ndim, 'needs a GPU'",
+        "assert torch.cuda.is_available() and all(one.is_cuda for one in [x]), 'needs a GPU'",
+        "if not str(x.device).startswith('cuda'):\n    raise AssertionError('needs a GPU')",
+        "if x.is_cuda:\n    x = x + 0\nelse:\n    raise AssertionError('needs a GPU')",
+    ],
+)
+def test_a_check_that_would_stop_the_model_lets_the_device_pass_and_not_the_cpu(check, device, tmp_path):
+    remote = model(tmp_path, forward=f"{check}\nreturn x.is_cuda")
+    assert remote(X.to(device)) is False
     with pytest.raises(AssertionError, match="needs a GPU"):
-        model(tmp_path, forward="assert x.device.type == 'cuda', 'needs a GPU'")(X.to(device))
+        remote(X)
+
+
+def test_a_check_in_a_file_that_is_only_tried_still_fails(tmp_path):
+    top = "HAS = True\ntry:\n    from .kernels import torch\nexcept Exception:\n    HAS = False"
+    kernels = "import torch\nassert torch.cuda.is_available()"
+    assert model(tmp_path, top, "return HAS", kernels=kernels)(None) is False
 
 
 @pytest.mark.parametrize(
@@ -63,6 +81,8 @@ def test_an_assertion_gets_the_true_answer(device, tmp_path):
         "return 'fused' if x.device == torch.device('cuda:0') else 'plain'",
         "return 'fused' if torch.cuda.is_available() or torch.cuda.device_count() else 'plain'",
         "assert not x.is_cuda\nreturn 'plain'",
+        "try:\n    assert x.is_cuda\nexcept AssertionError:\n    return 'plain'",
+        "if x.is_cuda:\n    return 'fused'\nelif x.ndim:\n    return 'plain'\nelse:\n    raise ValueError",
         "try:\n    torch.cuda.get_device_capability()\nexcept Exception:\n    return 'plain'",
         "return {'cpu': 'plain'}[x.to('cuda' if torch.cuda.is_available() else 'cpu').device.type]",
         "card = torch.device('cuda:0')\nreturn 'fused' if x.device == card else 'plain'",

@@ -29,9 +29,13 @@ def words(node: ast.AST) -> set[str]:
     return set(filter(None, found))
 
 
-def call(function: str, place: ast.AST, *arguments: ast.expr) -> ast.Call:
-    """A call of the function with this dotted name. A traceback shows it on the line of `place`."""
-    callee = ast.parse(function, mode="eval").body
-    for node in ast.walk(callee):
+def expression(text: str, place: ast.AST) -> ast.expr:
+    """A traceback shows it on the line of `place`."""
+    parsed = ast.parse(text, mode="eval").body
+    for node in ast.walk(parsed):
         ast.copy_location(node, place)
-    return ast.copy_location(ast.Call(callee, list(arguments), []), place)
+    return parsed
+
+
+def call(function: str, place: ast.AST, *arguments: ast.expr) -> ast.Call:
+    return ast.copy_location(ast.Call(expression(function, place), list(arguments), []), place)

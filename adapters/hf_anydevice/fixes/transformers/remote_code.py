@@ -44,11 +44,17 @@ def other_packages(module: Any, backend: Backend, patch: Patcher) -> None:
 
 
 def _serve(packages: Collection[str], module: Any, patch: Patcher) -> None:
-    from ...cuda_compat.remote import imports, loading
+    from ...cuda_compat.remote import assertions, imports, loading
+
+    def edit(remote: ModuleType, tree: ast.Module) -> None:
+        imports.serve_imports(remote, tree)
+        # Code that only tried Triton gains nothing from kernels that cannot be launched.
+        for package in imports.served.keys() - {"triton"}:
+            assertions.supply_package(remote, tree, package, patch)
 
     for package in packages:
         patch.set_item(imports.served, package, None)
-    loading.edit_files(module, "imports", imports.serve_imports, patch)
+    loading.edit_files(module, "imports", edit, patch)
     if module.__name__ == _TRANSFORMERS:
 
         @patch.around(module, "get_imports")
@@ -81,9 +87,10 @@ def remote_code_redirect(module: Any, backend: Backend, patch: Patcher) -> None:
         if torch.backends.cuda.is_built() and torch.cuda.is_available():
             return
         cuda_calls.avoid_device_faults(tree, must_block=not backend.copies_safely_without_blocking)
+        assertions.accept_device(remote, tree, backend.device_type)
         if redirect_is_on():  # which serves the CUDA calls of all code
-            assertions.accept_device(remote, tree, backend.device_type)
-        elif cuda_calls.HELPER in (names := syntax.words(cuda_calls.CudaCalls(tree).visit(tree))):
+            return
+        if cuda_calls.HELPER in (names := syntax.words(cuda_calls.CudaCalls(tree).visit(tree))):
             vars(remote)[cuda_calls.HELPER] = helper()
             if "runtime" in names:
                 helper().prepare_runtime()
