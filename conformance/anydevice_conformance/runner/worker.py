@@ -1,4 +1,4 @@
-"""A child process: pytest, with a plug-in that passes over what the journal has and adds the rest to it."""
+"""The child process. It runs pytest on the tests that the journal lacks, and records each outcome."""
 
 from __future__ import annotations
 
@@ -88,14 +88,13 @@ class _Plugin:
         return part.suite
 
     def _record(self, test: str, outcome: Outcome) -> None:
-        scrubbed = Outcome(outcome.status, self._job.scrub(outcome.message), outcome.seconds)
-        self._journal.add(Finished(self._job.lane, test, scrubbed))
+        self._journal.add(Finished(self._job.lane, test, outcome))
 
     def _note_fixes(self, item: pytest.Item) -> None:
         lane, states = self._job.lane, _states()
         for state in states:
             if state.state == "failed":
-                note = self._job.scrub(f"The fix {state.name} could not be applied: {state.reason}")
+                note = f"The fix {state.name} could not be applied: {state.reason}"
                 if (lane, note) not in self._journal.notes:
                     self._journal.add(Noted(lane, note))
         marked = {name for marker in item.iter_markers("fix") for name in marker.args}
@@ -143,7 +142,7 @@ def _end_after(seconds: float) -> None:
 
 
 def _end_with_the_runner() -> None:
-    """It holds our input open. Once it is killed, nothing else would free the device."""
+    """The runner holds our input open. If it is killed, we must end too, or the device stays in use."""
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
