@@ -102,7 +102,9 @@ def multiply_in_float32() -> Any:
     return library
 
 
-def tune(folder: str, is_recipe: bool, uses_trl: bool) -> tuple[float, float, float]:
+def tune(
+    folder: str, is_recipe: bool, uses_trl: bool, targets: Any = "all-linear"
+) -> tuple[float, float, float]:
     """GB at the peak of two steps, at the peak of loading, and of the loaded weights."""
     import datasets
     import peft
@@ -121,7 +123,7 @@ def tune(folder: str, is_recipe: bool, uses_trl: bool) -> tuple[float, float, fl
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **loading)
     loading_peak, weights = device.peak_memory(), device.allocated_memory()
     device.reset_peak_memory()
-    lora = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    lora = peft.LoraConfig(r=16, target_modules=targets, task_type="CAUSAL_LM")
     # The first step is there to make the optimizer's state, so it is short.
     tokens = [torch.randint(3, model.config.vocab_size, (length,)).tolist() for length in (8, TOKENS)]
     data = datasets.Dataset.from_dict({"input_ids": tokens, "labels": tokens})

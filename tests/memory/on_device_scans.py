@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import hf_anydevice
 from anydevice_conformance.suites.architectures import _small
 from anydevice_conformance.suites.fixes import _tiny
-from hf_anydevice.memory.scans import kinds, layers, pieces
+from hf_anydevice.memory.scans import kinds, layers, pieces, room
 
 DEVICE = hf_anydevice.device()
 IS_NEW = not transformers.__version__.startswith("4")
@@ -46,16 +46,16 @@ def model(request):
 
 @pytest.fixture(autouse=True)
 def pieced(monkeypatch):
-    """The lengths of the scans that ran in pieces. The pieces are short here, so that the texts can be."""
-    lengths = []
+    """For each scan in pieces, whether it had a state to start from. The pieces are short here."""
+    scans = []
 
     def counted(function, scan, arguments):
-        lengths.append(arguments[scan.streams[0]].shape[1])
+        scans.append(arguments[scan.state] is not None)
         return pieces.scan_in_pieces(function, scan, arguments)
 
     monkeypatch.setattr(layers, "scan_in_pieces", counted)
     monkeypatch.setattr(pieces, "_TOKENS", 64)
-    return lengths
+    return scans
 
 
 @pytest.fixture
@@ -164,7 +164,30 @@ def test_a_text_continues_from_a_cache_that_is_then_overwritten(model, both_ways
             logits.sum().backward()
         return [logits.detach(), first[name].get_recurrent_state(0).detach()]
 
-    assert error(*both_ways(continued, model)) < 1e-3
+    assert error(*both_ways(continued, model)) < 1e-3 and any(pieced)
+
+
+@pytest.mark.parametrize(
+    ("program", "layers_that_fit", "is_pieced"),
+    [
+        (step, 3.5, False),
+        (step, 1.5, True),
+        (packed, 1.5, True),
+        (checkpointed, 1.5, False),
+        (checkpointed, 0.5, True),
+    ],
+)
+def test_only_what_would_not_fit_runs_in_pieces(
+    model, monkeypatch, pieced, program, layers_that_fit, is_pieced
+):
+    sizes, judge = [], layers.overflows
+    monkeypatch.setattr(layers, "overflows", lambda *given: sizes.append(given[1]) or judge(*given))
+    with torch.no_grad():
+        model(tokens())
+    total = model.get_memory_footprint() + layers_that_fit * sizes[0]
+    monkeypatch.setattr(room, "total_memory", lambda _: total)
+    program(model)
+    assert bool(pieced) == is_pieced
 
 
 def test_under_autocast_pieces_are_as_exact_as_the_whole(model, both_ways):

@@ -20,9 +20,17 @@ def test_packed_weights_and_deferred_logits(profile):
         "no:cacheprovider",
         "on_device.py",
         "on_device_loss.py",
+        "on_device_scans.py",
+        "on_device_four_bits.py",
         simulate=profile,
         cwd=Path(__file__).parent,
     )
+
+
+@pytest.mark.slow
+def test_every_hybrid_model_and_a_compiled_one():
+    arguments = ("-q", "-p", "no:cacheprovider", "-m", "slow", "on_device_scans.py")
+    run("-m", "pytest", *arguments, simulate="mps", cwd=Path(__file__).parent)
 
 
 def test_a_loop_of_the_users_own_gets_the_note_too():

@@ -152,7 +152,7 @@ class _Call(NamedTuple):
             return self._plan_one_pass({**arguments, "attention_mask": None}, packing, device)
         arguments = {name: value for name, value in arguments.items() if name not in BOUNDARY_ARGUMENTS}
         accepts = named | ({"return_dict"} if self.takes_any and is_stock else set())
-        forward = self._within(DECIDED, {})
+        forward = self._within(Scope(is_decided=True, packed_tokens=packing.shape[0] * packing.shape[1]), {})
         return functools.partial(_outside_graph(run_apart), forward, self.model, arguments, accepts, packing)
 
     def _plan_one_pass(self, arguments: Arguments, packing: Packing, device: torch.device) -> Run:

@@ -20,6 +20,8 @@ class Scope(NamedTuple):
     # While a plain body runs: each token's span (B, L), and outside compiled graphs their lengths.
     numbers: Tensor | None = None
     lengths: list[int] | None = None
+    # While any other body runs on a few samples at a time: the tokens of all the samples.
+    packed_tokens: int = 0
 
 
 class _Running(threading.local):

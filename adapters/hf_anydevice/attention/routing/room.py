@@ -72,11 +72,8 @@ def _overflows(device: torch.device, running: int, kept: int, needs_grad: bool, 
     may_be_recomputed_alone = dropout_p and not needs_grad and not record.is_in_checkpoint
     if not record.models or may_be_recomputed_alone:
         return running > total
-    if device not in record.weight_bytes:
-        weights = record.models[0].parameters()
-        record.weight_bytes[device] = sum(weight.nbytes for weight in weights if weight.device == device)
     layers = _depth(record.models[-1]) if record.keeps_every_layer and (needs_grad or dropout_p) else 1
-    return running + kept * (layers - 1) + record.weight_bytes[device] > total
+    return running + kept * (layers - 1) + record.weights_on(device) > total
 
 
 def _depth(module: Module) -> int:

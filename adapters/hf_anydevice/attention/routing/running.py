@@ -33,6 +33,12 @@ class Record:
     # The kinds of call that were left to torch. A model's layers make the same call, so it is weighed once.
     left_alone: set[Hashable] = dataclasses.field(default_factory=set, init=False)
 
+    def weights_on(self, device: torch.device) -> int:
+        if self.models and device not in self.weight_bytes:
+            weights = self.models[0].parameters()
+            self.weight_bytes[device] = sum(weight.nbytes for weight in weights if weight.device == device)
+        return self.weight_bytes.get(device, 0)
+
 
 class _Current(threading.local):
     def __init__(self) -> None:

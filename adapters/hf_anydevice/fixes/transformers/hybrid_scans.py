@@ -26,6 +26,7 @@ _KERNELS = {
 
 @fix(
     "hybrid-scan-memory",
+    "transformers.modeling_utils",
     *MODEL_FILES,
     symptom="Without their CUDA kernels, gated delta nets and Mamba 2 run out of memory on long texts.",
     upstream=f"{SOURCE}/models/qwen3_5/modeling_qwen3_5.py",
@@ -44,7 +45,12 @@ def hybrid_scan_memory(module: Any, backend: Backend, patch: Patcher) -> None:
         for norm in filter(_is_gated_norm, classes_of(file)):
             patch.around(norm, "forward")(around_norm)
 
-    visit_model_files(module, patch, visit)
+    if module.__name__ == "transformers.modeling_utils":
+        from ...attention.routing.running import record_models
+
+        record_models(module.PreTrainedModel, patch)
+    else:
+        visit_model_files(module, patch, visit)
 
 
 def _defines(file: ModuleType, name: str) -> bool:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ..._modes import runs_eagerly
-from ...attention.routing.room import _overflows as overflows
 from ...ops.eager import is_plain
 from .kinds import Arguments, Scan
 from .pieces import norm_in_pieces, piece_count, scan_in_pieces
+from .room import overflows
 
 # The kernels take these, which describe the whole sequence, and the scans in plain torch do not.
 _KERNELS_ONLY = ("cu_seqlens", "seq_idx", "z")
@@ -81,5 +81,4 @@ def _would_not_fit(scan: Scan, arguments: Arguments, device_type: str) -> bool:
         return False
     tensors = [arguments[name] for name in (*scan.streams, *scan.shared, scan.state)]
     needs_grad = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in tensors)
-    kept = scan.kept_bytes(arguments)
-    return overflows(streams[0].device, kept, kept, needs_grad, 0)
+    return overflows(streams[0], scan.kept_bytes(arguments), needs_grad)
