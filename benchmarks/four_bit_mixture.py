@@ -13,8 +13,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from memory import GB, Row, apart, in_folders, report, tune
 from safetensors.torch import save_file
+
+from memory import GB, Row, apart, in_folders, report, tune
 
 LAYERS = 48
 SIZES = {"vocab_size": 151_936, "hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128}

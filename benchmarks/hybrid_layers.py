@@ -1,8 +1,8 @@
 """What one gated delta net or Mamba 2 layer keeps for the backward pass, its peak and its time, beside stock.
 
 The layer has the published sizes, and is the first of a model that is too deep for the device. Each side runs
-in a process of its own. Exits 1 when a goal is missed. Without a device at hand, set HF_ANYDEVICE_SIMULATE=mps:
-bytes are then counted by the simulator's allocator, and times are the CPU's.
+in a process of its own. Exits 1 when a goal is missed. Without a device at hand, set
+HF_ANYDEVICE_SIMULATE=mps: bytes are then counted by the simulator's allocator, and times are the CPU's.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 import transformers
-from memory import GB, Row, apart, backend, multiply_in_float32, report
 
 from hf_anydevice.diagnose._simulation import is_simulated
+from memory import GB, Row, apart, backend, multiply_in_float32, report
 
 TOKENS, DEPTH = 4096, 1024
 # The sizes of Qwen3.5-35B-A3B, whose MLP plays no part here, and of Granite 4.0 H Micro.

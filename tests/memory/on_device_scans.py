@@ -158,7 +158,7 @@ def test_a_text_continues_from_a_cache_that_is_then_overwritten(model, both_ways
     def continued(model):
         with torch.no_grad():
             first = model(tokens(2, 70), use_cache=True)
-        name = "cache_params" if "cache_params" in first else "past_key_values"
+        name = "cache_params" if model.config.model_type == "mamba2" else "past_key_values"
         logits = model(tokens(), use_cache=True, **{name: first[name]}).logits
         if pieced:  # stock has kept the overwritten state, and cannot go backward
             logits.sum().backward()

@@ -1,4 +1,4 @@
-"""`load_in_4bit=True` for the experts of a mixture, which transformers holds in parameters and not in layers."""
+"""`load_in_4bit=True` for the experts of a mixture, which are parameters and no `Linear` layers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _loading: ContextVar[FourBitExperts | None] = ContextVar("loading", default=None
 @fix(
     "4bit-experts",
     "transformers.modeling_utils",
-    symptom="A mixture of experts that is loaded in 4 bits keeps its experts whole, and so saves almost nothing.",
+    symptom="A mixture of experts loaded in 4 bits keeps its experts whole, and so saves almost nothing.",
     upstream=f"{SOURCE}/integrations/bitsandbytes.py",
     releases={"transformers": ">=5.27", "bitsandbytes": ">=0.50"},
 )

@@ -67,7 +67,7 @@ class FourBits(Format):
         )
 
     def quantize_stack(self, name: str, experts: Tensor) -> Stored:
-        """`experts` is (experts, rows, columns). They are taken one by one, since quantizing needs much room."""
+        """`experts` is (experts, rows, columns). Quantizing needs much room, so they go one by one."""
         stacks = {
             role: experts.new_empty(len(experts), length, dtype=dtype)
             for role, (length, dtype) in self.layout().items()

@@ -1,4 +1,7 @@
-"""Estimates whether upstream's scans fit on the device. Free memory plays no part, so a run repeats exactly."""
+"""Estimates whether upstream's scans fit on the device.
+
+Free memory plays no part, so a run repeats exactly.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A mixture of experts in 4 bits, against the same model with experts that bitsandbytes rounded on the CPU."""
+"""A mixture of experts in 4 bits, against one whose experts bitsandbytes has rounded on the CPU."""
 
 from __future__ import annotations
 

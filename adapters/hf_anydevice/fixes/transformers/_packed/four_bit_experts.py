@@ -17,7 +17,7 @@ _BUDGET = 2**23
 
 
 class FourBitExperts:
-    """The model's layers stay plain until all is loaded, so that transformers can rename and stack as usual."""
+    """The layers stay plain until all is loaded, so that transformers can rename and stack as usual."""
 
     def __init__(self, model: Module, quantizer: Any) -> None:
         settings, self._model = quantizer.quantization_config, model
