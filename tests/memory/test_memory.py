@@ -11,7 +11,7 @@ from interpreters import run, run_code
 @pytest.mark.parametrize(
     "profile", ["mps", *(pytest.param(p, marks=pytest.mark.slow) for p in ("rocm", "mlu"))]
 )
-def test_packed_weights_and_deferred_logits(profile):
+def test_deferred_logits(profile):
     run(
         "-m",
         "pytest",

@@ -112,7 +112,10 @@ def packed_checkpoints(modeling: Any, backend: Backend, patch: Patcher) -> None:
 
 def _request(config: Any, asked: Any, device_map: Any, gguf_file: str | None) -> _Request | None:
     def as_dict(settings: Any) -> dict[str, Any]:
-        return dict(settings.to_dict() if hasattr(settings, "to_dict") else settings or {})
+        if not hasattr(settings, "to_dict"):
+            return dict(settings or {})
+        # Not every configuration writes this out.
+        return settings.to_dict() | ({"dequantize": True} if getattr(settings, "dequantize", False) else {})
 
     def method(settings: dict[str, Any]) -> str:
         named = settings.get("quant_method") or ("mlx" if {"bits", "group_size"} <= settings.keys() else "")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _WAY_OUT = (
     "Load the unquantized model with `quantization_config=BitsAndBytesConfig(load_in_4bit=True)`, "
-    "or a checkpoint in a format that runs there: 4-bit bitsandbytes, FP8 or MXFP4."
+    "or, with transformers 5.27 or later, a GGUF, MLX, AWQ, GPTQ or compressed-tensors checkpoint."
 )
 
 

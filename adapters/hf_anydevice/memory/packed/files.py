@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -140,13 +140,13 @@ def stacked(experts: Sequence[Stored]) -> Stored | None:
 
 def safetensors_header(path: str) -> tuple[bytes, int]:
     """Its text, and where the data starts."""
-    with open(path, "rb") as file:
+    with Path(path).open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         return file.read(length if length <= _LONGEST_HEADER else 0), 8 + length
 
 
 def check_end(path: str, name: str, end: int) -> None:
-    if (lacking := end - os.path.getsize(path)) > 0:
+    if (lacking := end - Path(path).stat().st_size) > 0:
         raise Unreadable(
             f"{path} is cut short: {name} ends {lacking:,} bytes past the end of the file. Download it again."
         )

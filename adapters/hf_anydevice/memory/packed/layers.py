@@ -53,7 +53,7 @@ class Packed(Module):
         return plain
 
     def __getattr__(self, name: str) -> Any:
-        if name in vars(self).get("packed_names", ()) and name not in self._parameters:
+        if name in vars(self).get("packed_names", ()) and self._parameters[name] is None:
             warn_once(
                 "some packed weights are expanded for good, because other code reads or changes them. "
                 "They now take their full size in memory."
@@ -155,7 +155,7 @@ class PackedExperts(Packed):
 def pack(layer: Module, matrices: Mapping[str, Matrix], is_borrowed: bool = False) -> None:
     """Replaces these parameters. A tied layer borrows its matrix, which is then moved and saved only once."""
     for name, matrix in matrices.items():
-        del layer._parameters[name]
+        layer._parameters[name] = None  # which keeps its place: peft numbers its adapters by this order
         (vars(layer) if is_borrowed else layer._modules)[name + SUFFIX] = matrix
     vars(layer)["packed_names"] = tuple(matrices)
     layer.__class__ = _subclass(_kind(layer, matrices), type(layer))
@@ -173,7 +173,9 @@ def packed_layers(model: Module) -> list[Packed]:
 def lending(layers: list[Packed], make: Callable[[Matrix], Parameter] = Matrix.placeholder) -> Iterator[None]:
     """For code that is known only to look at weights: it finds these, and the layers stay packed."""
     make = functools.cache(make)  # tied layers get the same one
-    lent = [(layer, name) for layer in layers for name in layer.packed_names if name not in layer._parameters]
+    lent = [
+        (layer, name) for layer in layers for name in layer.packed_names if layer._parameters[name] is None
+    ]
     try:
         for layer, name in lent:
             layer._parameters[name] = weight = make(layer.matrix(name))
@@ -182,7 +184,7 @@ def lending(layers: list[Packed], make: Callable[[Matrix], Parameter] = Matrix.p
     finally:
         for layer, name in lent:
             if isinstance(layer, Packed):
-                layer._parameters.pop(name, None)
+                layer._parameters[name] = None
 
 
 def _kind(layer: Module, matrices: Mapping[str, Matrix]) -> type[Packed]:
@@ -191,7 +193,7 @@ def _kind(layer: Module, matrices: Mapping[str, Matrix]) -> type[Packed]:
         is_conv1d = name == "Conv1D" and matrices["weight"].is_transposed
         if forward is Linear.forward or name == "FalconLinear" or is_conv1d:
             return PackedLinear
-        is_scaled = name.endswith("ScaledWordEmbedding") and not layer._parameters
+        is_scaled = name.endswith("ScaledWordEmbedding") and len(layer._parameters) == 1
         if (forward is Embedding.forward or is_scaled) and layer.max_norm is None:
             return PackedEmbedding
     if hasattr(layer, "has_gate") and hasattr(layer, "_apply_gate"):
@@ -217,8 +219,7 @@ def _make_plain(layer: Packed, weights: Mapping[str, Parameter]) -> None:
     for name in vars(layer).pop("packed_names"):
         vars(layer).pop(name + SUFFIX, None)
         layer._modules.pop(name + SUFFIX, None)
-    others = {name: value for name, value in layer._parameters.items() if name not in weights}
-    vars(layer)["_parameters"] = {**weights, **others}
+    layer._parameters.update(weights)
     layer.__class__ = plain_class  # type: ignore[assignment]
     if "_old_forward" in vars(layer):  # accelerate's hook holds the method that it wrapped
         vars(layer)["_old_forward"] = plain_class.forward.__get__(layer)

@@ -1,4 +1,4 @@
-"""Reads what mlx-lm writes. It renames and rearranges some tensors as it converts, and that is undone here."""
+"""Reads what mlx-lm writes, and undoes the ways in which it renames and rearranges some tensors."""
 
 from __future__ import annotations
 

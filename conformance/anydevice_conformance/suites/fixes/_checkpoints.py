@@ -1,4 +1,4 @@
-"""Small checkpoints in the quantized formats, with random bytes for weights."""
+"""Small checkpoints in FP8 and MXFP4, with random weights."""
 
 from __future__ import annotations
 
@@ -57,8 +57,8 @@ def _as_mxfp4(name: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
     }
 
 
-def fp8(folder: Path) -> Path:
-    config = transformers.LlamaConfig(**_SIZES)
+def fp8(folder: Path, **sizes: Any) -> Path:
+    config = transformers.LlamaConfig(**_SIZES | sizes)
     return _rewrite(config, folder, _as_fp8, quant_method="fp8", weight_block_size=[_BLOCK, _BLOCK])
 
 
@@ -69,8 +69,8 @@ def fp8_experts(folder: Path) -> Path:
     return _rewrite(config, folder, _as_fp8, quant_method="fp8", weight_block_size=[_BLOCK, _BLOCK])
 
 
-def mxfp4(folder: Path) -> Path:
-    config = transformers.GptOssConfig(**_SIZES, num_local_experts=4, num_experts_per_tok=2)
+def mxfp4(folder: Path, **sizes: Any) -> Path:
+    config = transformers.GptOssConfig(**_SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2} | sizes)
     return _rewrite(config, folder, _as_mxfp4, quant_method="mxfp4")
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import os
 import re
 import struct
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +65,7 @@ class GgufFile:
         self.is_split = metadata.get("split.count", 1) > 1
         for number in range(2, metadata.get("split.count", 1) + 1):
             part = _SPLIT.sub(rf"-{number:05}-of-\1.gguf", path)
-            if part == path or not os.path.exists(part):
+            if part == path or not Path(part).exists():
                 raise Unreadable(
                     f"{path} is the first of {metadata['split.count']} files, and number {number} is not "
                     "beside it. Download them all into one folder, under their own names."
@@ -138,7 +138,7 @@ class GgufFile:
             stored = tensor.stored(target)
             if not _EXPERTS.fullmatch(name):
                 _check_sides(tensor, shapes[target].shape)
-                # A layer's rows are rearranged as its bias is, which shows their order without expanding them.
+                # A layer's rows are rearranged as its bias is, so a bias shows their order.
                 order = process(name.removesuffix("weight") + "bias", torch.arange(tensor.shape[0])).flatten()
                 if not order.equal(torch.arange(len(order))):
                     stored.blocks[0].parts["codes"] = tensor.entry.then(lambda rows, order=order: rows[order])  # type: ignore[misc]

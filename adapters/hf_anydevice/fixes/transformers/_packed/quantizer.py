@@ -66,7 +66,7 @@ class PackedQuantizer(HfQuantizer):  # type: ignore[misc]
         self.plan, self.matrix_count = plan, plan.carry_out(config.stays_packed)
         self.file_names = plan.file_names if plan.is_verbatim else None
         self.declared = _declared(model.config, config, checkpoint_files)
-        # The model's configuration is the expanded model's, and so is true of a pickle or a merge.
+        # The configuration in memory is the expanded model's, and so is true of a pickle or a merge.
         for part in (model.config, model.config.get_text_config(decoder=True)):
             vars(part).pop("quantization_config", None)
             vars(part).pop("quantization", None)
