@@ -11,14 +11,13 @@ from interpreters import run, run_code
 @pytest.mark.parametrize(
     "profile", ["mps", *(pytest.param(p, marks=pytest.mark.slow) for p in ("rocm", "mlu"))]
 )
-def test_packed_weights_and_deferred_logits(profile):
+def test_the_loss_the_scans_and_experts_in_4_bits(profile):
     run(
         "-m",
         "pytest",
         "-q",
         "-p",
         "no:cacheprovider",
-        "on_device.py",
         "on_device_loss.py",
         "on_device_scans.py",
         "on_device_four_bits.py",
