@@ -127,7 +127,7 @@ def test_padding_helpers_undo_each_other(device):
     assert (indices.tolist(), bounds.tolist(), longest) == ([0, 1, 2, 8, 9, 10, 11], [0, 1, 3, 7], 4)
 
 
-def test_the_stand_in_turns_each_packed_sequence_from_its_own_offset():
+def test_the_substitute_turns_each_packed_sequence_from_its_own_offset():
     turn = modules("flash_attn")["flash_attn"].layers.rotary.apply_rotary_emb
     angles = torch.arange(9.0)[:, None]
     x = torch.tensor([1.0, 0.0]).expand(5, 1, 2)

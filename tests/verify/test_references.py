@@ -20,7 +20,7 @@ def leaves(*shapes):
     return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
 
 
-def stand_in(operator, *arguments):
+def reference(operator, *arguments):
     given = schemas.by_name(operator.default, arguments, {})
     with torch.no_grad():
         return reference_for(operator.__name__, given).compute(given)
@@ -34,22 +34,24 @@ def upstream_and_gradients(result, inputs):
 def test_linear():
     parts = inputs, weight, _ = leaves((2, 3, 4), (5, 4), (5,))
     upstream, expected = upstream_and_gradients(functional.linear(*parts), parts)
-    torch.testing.assert_close(stand_in(aten.linear_backward, inputs, upstream, weight, [True] * 3), expected)
+    torch.testing.assert_close(
+        reference(aten.linear_backward, inputs, upstream, weight, [True] * 3), expected
+    )
 
 
 def test_max_pool():
     [images] = leaves((2, 3, 7, 7))
     upstream, [expected] = upstream_and_gradients(functional.max_pool2d(images, 3), images)
-    torch.testing.assert_close(stand_in(aten.max_pool2d_backward, upstream, images, [3, 3]), expected)
+    torch.testing.assert_close(reference(aten.max_pool2d_backward, upstream, images, [3, 3]), expected)
 
 
 def test_batch_norm_whatever_the_device_saved():
     parts = images, weight, bias = leaves((4, 3, 5), (3,), (3,))
     result = functional.batch_norm(images, None, None, weight, bias, True)
     upstream, expected = upstream_and_gradients(result, parts)
-    torch.testing.assert_close(stand_in(aten.miopen_batch_norm, *parts, None, None, True, 0.1, 1e-5), result)
+    torch.testing.assert_close(reference(aten.miopen_batch_norm, *parts, None, None, True, 0.1, 1e-5), result)
     saved = None, None, torch.zeros(3), torch.zeros(3)
-    backward = stand_in(aten.miopen_batch_norm_backward, images, upstream, weight, *saved, 1e-5)
+    backward = reference(aten.miopen_batch_norm_backward, images, upstream, weight, *saved, 1e-5)
     torch.testing.assert_close(backward, expected)
 
 
@@ -58,8 +60,8 @@ def test_rms_norm():
     parts = inputs, weight = leaves((2, 3, 8), (8,))
     result, scale = aten._fused_rms_norm(inputs, [8], weight, 1e-6)
     upstream, expected = upstream_and_gradients(result, parts)
-    torch.testing.assert_close(stand_in(aten._fused_rms_norm, inputs, [8], weight, 1e-6), result)
-    backward = stand_in(aten._fused_rms_norm_backward, upstream, inputs, [8], scale, weight, [True] * 2)
+    torch.testing.assert_close(reference(aten._fused_rms_norm, inputs, [8], weight, 1e-6), result)
+    backward = reference(aten._fused_rms_norm_backward, upstream, inputs, [8], scale, weight, [True] * 2)
     torch.testing.assert_close(backward, expected)
 
 
@@ -68,8 +70,8 @@ def test_attention_with_grouped_heads():
     repeated = (part.repeat_interleave(2, 1) for part in (key, value))
     result = functional.scaled_dot_product_attention(query, *repeated, is_causal=True)
     upstream, expected = upstream_and_gradients(result, parts)
-    torch.testing.assert_close(stand_in(aten._scaled_dot_product_flash_attention, *parts, 0.0, True), result)
-    backward = stand_in(
+    torch.testing.assert_close(reference(aten._scaled_dot_product_flash_attention, *parts, 0.0, True), result)
+    backward = reference(
         aten._scaled_dot_product_flash_attention_backward, upstream, *parts, *[None] * 7, True
     )
     torch.testing.assert_close(backward, expected)

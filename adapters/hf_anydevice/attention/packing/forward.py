@@ -31,9 +31,8 @@ _OWN_MARKS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
 _IS_EARLY_COMPILER = is_older("torch", "2.6")
 
 # Which calls are served: the fix adds one test, and `register_attention` another.
-_served: dict[
-    int, Applies
-] = {}  # by the patcher's id, since the compiler of torch 2.4 takes no object as key
+# They are kept by the patcher's id, since the compiler of torch 2.4 takes no object as key.
+_served: dict[int, Applies] = {}
 
 
 def keep_samples_apart(modeling_utils: Any, patch: Patcher, applies: Applies) -> None:

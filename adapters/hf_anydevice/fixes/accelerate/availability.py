@@ -28,7 +28,6 @@ _STATE = "https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/
     ],
 )
 def multi_process_launch(state: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(state.PartialState, "_prepare_backend")
     def prepare(original: Original, self: Any, cpu: bool = False, *arguments: Any, **options: Any) -> Any:
         chosen, kind = original(self, cpu, *arguments, **options)
@@ -83,7 +82,6 @@ def chosen_distributed_backend(state: Any, backend: Backend, patch: Patcher) -> 
     releases={"accelerate": "<1.14"},
 )
 def notebook_launcher(launchers: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(launchers, "notebook_launcher")
     def launch(original: Original, *arguments: Any, **options: Any) -> Any:
         from torch.distributed.launcher.api import elastic_launch
@@ -131,7 +129,6 @@ def _can_be_spawned(function: Any) -> bool:
     releases={"accelerate": "<1.14"},
 )
 def cpu_affinity(environment: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(environment, "override_numa_affinity")
     def skip(original: Original, *arguments: Any, **options: Any) -> None:
         warn_once(f"this accelerate cannot set CPU affinity on {backend.name}. Going on without; 1.14 can.")

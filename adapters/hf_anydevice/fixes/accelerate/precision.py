@@ -94,7 +94,6 @@ def _refuse_what_would_not_run(
     releases={"accelerate": ">=1.6,<1.11"},
 )
 def fsdp2_loss_scaler(accelerator: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(accelerator, "get_fsdp2_grad_scaler")
     def scaler(original: Original, **options: Any) -> Any:
         return original(**{"device": backend.device_type, **options})

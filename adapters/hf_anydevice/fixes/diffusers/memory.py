@@ -30,7 +30,6 @@ _CANNOT_COPY_ON_A_STREAM = Condition(
     releases={"diffusers": ">=0.33"},
 )
 def group_offloading(offloading: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(offloading, "apply_group_offloading")
     def offload(original: Original, model: Any, onload_device: Any, **options: Any) -> Any:
         if backend.owns(onload_device):

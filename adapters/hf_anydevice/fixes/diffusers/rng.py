@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     when=[NOT_CUDA],
 )
 def generator(torch_utils: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(torch_utils, "randn_tensor")
     def draw(original: Original, shape: Any, generator: Any, device: Any, **options: Any) -> Any:
         first = generator[0] if isinstance(generator, list) and generator else generator

@@ -90,7 +90,6 @@ def tensor_parallel_backend(distributed: Any, backend: Backend, patch: Patcher) 
     releases={"transformers": ">=5"},
 )
 def device_map_rank(integration: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(integration, "check_and_set_device_map")
     def with_rank(original: Original, device_map: Any) -> Any:
         if device_map == backend.device_type and "LOCAL_RANK" in os.environ and backend.card_count() > 1:
@@ -106,7 +105,6 @@ def device_map_rank(integration: Any, backend: Backend, patch: Patcher) -> None:
     when=[OWN_DISTRIBUTED_BACKEND],
 )
 def idle_cards_notice(trainer: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(trainer.Trainer, "train")
     def train(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
         is_alone = self.args.world_size == 1 and not self.is_model_parallel

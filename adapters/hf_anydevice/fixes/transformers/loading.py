@@ -24,7 +24,6 @@ _WARM_UP_RESERVE = 1.2 * 2**30
     releases_on={"mps": {"transformers": "<5.11"}, "rocm": {"transformers": ">=5.2"}},
 )
 def allocator_warm_up(modeling: Any, backend: Backend, patch: Patcher) -> None:
-
     def is_safe(place: Any) -> bool:
         if not backend.owns(place):
             return True
@@ -48,7 +47,6 @@ def allocator_warm_up(modeling: Any, backend: Backend, patch: Patcher) -> None:
     releases={"transformers": ">=5.4"},
 )
 def device_map_cached_memory(integration: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(integration, "get_max_memory")
     def with_cache(original: Original, max_memory: Any = None) -> Any:
         limits = original(max_memory)
@@ -72,7 +70,6 @@ def device_map_cached_memory(integration: Any, backend: Backend, patch: Patcher)
     releases={"transformers": ">=5"},
 )
 def threaded_loading(loading: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(loading, "spawn_materialize")
     def spawn(
         original: Original, thread_pool: Any, tensor: Any, device: Any = None, *rest: Any, **options: Any

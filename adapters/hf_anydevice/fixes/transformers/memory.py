@@ -122,7 +122,6 @@ def evaluation_cache(trainer: Any, backend: Backend, patch: Patcher) -> None:
     ],
 )
 def pinned_memory(training_args: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(training_args.TrainingArguments, "__post_init__")
     def post_init(original: Original, self: Any) -> None:
         original(self)

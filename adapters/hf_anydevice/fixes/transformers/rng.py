@@ -35,7 +35,6 @@ def trainer_resume_rng(trainer: Any, backend: Backend, patch: Patcher) -> None:
     when=[NUMBERED_CARDS],
 )
 def trainer_resume_cards(trainer: Any, backend: Backend, patch: Patcher) -> None:
-
     def uses_several_cards(self: Any) -> bool:
         if self.args.parallel_mode == trainer.ParallelMode.DISTRIBUTED:
             return False  # Trainer saves them all

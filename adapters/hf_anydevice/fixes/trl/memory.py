@@ -41,7 +41,6 @@ _switch = _Switch()
     releases={"trl": ">=1.20"},
 )
 def activation_offloading(offloading: Any, backend: Backend, patch: Patcher) -> None:
-
     @patch.around(offloading.OffloadActivations, "__init__")
     def build(original: Original, self: Any, **options: Any) -> None:
         options["use_streams"] = False

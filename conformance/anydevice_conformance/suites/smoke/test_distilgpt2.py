@@ -24,11 +24,11 @@ def folder(tmp_path_factory: pytest.TempPathFactory) -> Path:
     if found := pretrained.locate():
         return found
     set_seed(0)
-    stand_in = tmp_path_factory.mktemp("model")
+    random_model = tmp_path_factory.mktemp("model")
     GPT2LMHeadModel(GPT2Config(n_embd=16, n_layer=2, n_head=2, initializer_range=0.5)).save_pretrained(
-        stand_in
+        random_model
     )
-    return stand_in
+    return random_model
 
 
 def for_fine_tuning(folder: Path, device: torch.device) -> Any:

@@ -27,6 +27,6 @@ def load() -> Any:
     package = sys.modules["transformers_tests"] = ModuleType("transformers_tests")
     package.__path__ = [str(tests)]
     for name, mixin in _MISSING_FROM_SDIST.items():
-        stand_in = sys.modules[f"transformers_tests.{name}"] = ModuleType(name)
-        setattr(stand_in, mixin, type(mixin, (), {}))
+        empty = sys.modules[f"transformers_tests.{name}"] = ModuleType(name)
+        setattr(empty, mixin, type(mixin, (), {}))
     return importlib.import_module("transformers_tests.test_modeling_common").ModelTesterMixin
