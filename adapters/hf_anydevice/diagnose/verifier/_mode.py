@@ -6,8 +6,8 @@ import contextlib
 import enum
 import functools
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._modes import is_traced
 from ...ops import schemas
-from ._schedule import signature
-
-if TYPE_CHECKING:
-    from .session import Verifier
+from ._places import Places
+from ._schedule import Schedule, signature
 
 # Like views, these compute nothing. They allocate, or answer a question about a tensor's layout.
 _COMPUTES_NOTHING = re.compile(
@@ -40,11 +38,13 @@ class _Role(enum.Enum):
 class Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, verifier: Verifier) -> None:
+    def __init__(
+        self, places: Places, schedule: Schedule, run: Callable[..., Any], leave_out: Callable[..., None]
+    ) -> None:
+        """`run` is handed each call that may need a check, and `leave_out` each that cannot have one."""
         super().__init__()
-        self._verifier = verifier
-        self._places = verifier.places
-        self._settled = verifier.schedule.settled
+        self._places, self._settled = places, schedule.settled
+        self._run, self._leave_out = run, leave_out
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -70,7 +70,7 @@ class Mode(TorchDispatchMode):
             return operator(*arguments, **options) if is_traced() else NotImplemented
         if role is not _Role.COMPUTES:
             if role is _Role.FOREIGN:
-                self._verifier.leave_out(operator, (arguments, options), "are not torch's own")
+                self._leave_out(operator, (arguments, options), "are not torch's own")
                 return operator(*arguments, **options)
             if _follows_formula(operator, (arguments, options)):
                 return self._take_apart(operator, arguments, options)
@@ -78,12 +78,12 @@ class Mode(TorchDispatchMode):
             key = operator, signature(arguments), signature([*options.items()]) if options else ()
             is_settled = key in self._settled
         except (RuntimeError, TypeError):  # a sparse or nested tensor has no strides
-            self._verifier.leave_out(operator, (arguments, options), "take sparse or nested tensors")
+            self._leave_out(operator, (arguments, options), "take sparse or nested tensors")
             return operator(*arguments, **options)
         run = lazy_conjugates()(operator) if arguments and _is_complex(arguments[0]) else operator
         if is_settled:
             return run(*arguments, **options)
-        return self._verifier.run(key, operator, run, arguments, options)
+        return self._run(key, operator, run, arguments, options)
 
     def _take_apart(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         with _autocast_as_outside(operator), self:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -54,10 +55,11 @@ class Verifier:
         """Watch this thread, autograd's, and any that starts meanwhile, as streamed generation's does."""
         hide_from_compiler(Mode.__torch_dispatch__)
         patch = Patcher()
+        new_mode = functools.partial(Mode, self.places, self.schedule, self.run, self.leave_out)
 
         @patch.around(threading.Thread, "_bootstrap_inner")
         def run_thread(original: Original, thread: threading.Thread) -> None:
-            mode = Mode(self)  # held here, or torch 2.4 frees it while popping it
+            mode = new_mode()  # held here, or torch 2.4 frees it while popping it
             torch._C._push_on_torch_dispatch_stack(mode)  # `with` would set flags of the whole process
             try:
                 original(thread)
@@ -66,7 +68,7 @@ class Verifier:
 
         self._is_on = True
         try:
-            with Mode(self):
+            with new_mode():
                 yield self.report
         finally:
             self._is_on = False
