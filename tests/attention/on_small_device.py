@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint
 
 import hf_anydevice
+from anydevice_conformance.suites.fixes import _tiny
 
 needs_interface = pytest.mark.skipif(not HAS_INTERFACE, reason="each model builds its own mask")
 
@@ -213,7 +214,9 @@ def test_a_long_packed_row_trains_under_checkpointing(kind, model_type, reentran
     on_cpu, ids, lengths = build(kind, model_type, depth=1), tokens(1, 2048), (1000, 48, 1000)
     model = copy.deepcopy(on_cpu).to(device).train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    run(model, ids, position_ids=positions(*lengths)).logits.square().mean().backward()
+    with _tiny.LargestTensor() as largest:
+        run(model, ids, position_ids=positions(*lengths)).logits.square().mean().backward()
+    assert largest.elements < 2048**2
     alone(on_cpu, ids, lengths).square().mean().backward()
     assert_close(*(each.get_input_embeddings().weight.grad for each in (model, on_cpu)))
 

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from ..._modes import is_watched, runs_eagerly, unobserved
+from ..._modes import is_watched, runs_eagerly
 from ...patching import Original, Patcher
 from .._tiled import total_memory
 from ..packing.scope import running, within
@@ -24,7 +25,8 @@ from .running import current
 # Shorter masks are always built. SDPA and eager attention also get those within this share of memory built.
 _LONG, _SMALL_MASK = 1024, 2**-8
 # These need no values. Anything else, such as a copy or an edit, is done to the real mask.
-_QUESTIONS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_floating_point", "is_nested"}
+_QUESTIONS = {"shape", "size", "dim", "ndim", "numel", "dtype", "is_floating_point", "is_nested", "layout"}
+_QUESTIONS |= {"device", "get_device", "is_cpu", "is_cuda", "is_mps", "is_meta"}
 
 
 @dataclasses.dataclass
@@ -37,6 +39,7 @@ class Pattern:
     real_keys: Tensor | None  # false at padding
     lengths: list[int] | None  # of the packed samples
     build: Callable[[], Tensor]
+    is_inference: bool = dataclasses.field(default_factory=torch.is_inference_mode_enabled)
     built: Tensor | None = None
     # Code that has had the values may have changed them, so the description no longer counts.
     was_read: bool = False
@@ -62,21 +65,22 @@ class DescribedMask(Tensor):
         )
         if isinstance(mask, cls) and not mask.pattern.was_read:
             # Checkpointing detaches a layer's inputs, a device map moves them, and models cut a mask to size.
-            if name in _QUESTIONS or name == "to" or (name == "requires_grad" and True not in arguments[1:]):
+            if name in _QUESTIONS or (name == "requires_grad" and True not in arguments[1:]):
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*arguments, **options or {})
             if name == "detach" or (name == "__getitem__" and _takes_all(arguments[1], mask.shape[3])):
                 return cls(mask.pattern, mask.dtype, mask.device)
+            if name == "to":
+                empty = torch.empty(0, dtype=mask.dtype, device=mask.device)
+                if (moved := empty.to(*arguments[1:], **options or {})) is empty:
+                    return mask
+                if (moved.dtype, moved.device.type) == (mask.dtype, mask.device.type):
+                    return cls(dataclasses.replace(mask.pattern, built=None), mask.dtype, moved.device)
         return function(*tree_map_only(cls, _read, arguments), **tree_map_only(cls, _read, options or {}))
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:  # type: ignore[override,unused-ignore]
-        mask, options = arguments[0], options or {}
-        if operator is torch.ops.aten._to_copy.default and not mask.pattern.was_read:
-            device = options.get("device") or mask.device
-            if device.type == mask.device.type and options.get("dtype") in (None, mask.dtype):
-                return cls(dataclasses.replace(mask.pattern, built=None), mask.dtype, device)
-        return operator(*tree_map_only(cls, _read, arguments), **tree_map_only(cls, _read, options))
+        return operator(*tree_map_only(cls, _read, arguments), **tree_map_only(cls, _read, options or {}))
 
 
 def _takes_all(index: Any, length: int) -> bool:
@@ -97,7 +101,7 @@ def as_tensor(value: Any) -> Any:
         return value
     if value.built is None:
         # Selective checkpointing must not see it built in one pass alone.
-        with unobserved(), torch.inference_mode(value.is_inference()):
+        with _disable_current_modes(), torch.inference_mode(value.pattern.is_inference):
             if value.pattern.built is None:
                 value.pattern.built = value.pattern.build().to(value.device)
             value.built = value.pattern.built.detach()
