@@ -18,7 +18,7 @@ def test_deferred_logits(profile):
         "-q",
         "-p",
         "no:cacheprovider",
-        "on_device.py",
+        "on_device_loss.py",
         simulate=profile,
         cwd=Path(__file__).parent,
     )

@@ -10,26 +10,25 @@ from dataclasses import dataclass
 
 from ... import __version__
 from .._simulation import is_simulated
-from .checks import amd, apple, cambricon, outcome, portable, settings
+from ..privacy import public_text
+from .checks import Evidence, amd, apple, cambricon, outcome, portable, settings
 from .checks.amd_cards import cards_of
-from .evidence import Evidence
 from .finding import Finding
 from .machine import Machine
 from .packages import torch_build, version_of
-from .privacy import scrub
 from .trial import Trial, run_trial
 
 __all__ = ["Machine", "Report", "examine"]
 
-# Causes come before the trial's outcome, which is often only their symptom.
+# `outcome` comes last, because a failure on the device is often only a symptom of an earlier finding.
 _CHECKS = (settings, apple, amd, cambricon, portable, outcome)
 _PACKAGES = ("transformers", "accelerate", "torch_mlu", "torchvulkan", "pytorch_ocl")
-# Listed by name, so that no token or password is ever shown.
+# Only these variables are shown, because they bear on the device.
 _SHOWN_VARIABLES = re.compile(
-    r"HF_ANYDEVICE(_DEVICE|_ON_CPU|_REDIRECT|_SIMULATE|_SKIP)?|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|NEUWARE_HOME"
+    r"HF_ANYDEVICE(_DEVICE|_ON_CPU|_PACKED|_REDIRECT|_SIMULATE|_SKIP)?|(CN|CUDA|HIP|MLU|ROCR)_VISIBLE_DEVICES"
     r"|HSA_(OVERRIDE_GFX_VERSION(_\d+)?|ENABLE_DXG_DETECTION)|TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
-    r"|PYTORCH_(ENABLE_MPS_FALLBACK|MPS_\w+_WATERMARK_RATIO|\w*ALLOC_CONF)|ENABLE_FALLBACK_TO_CPU"
-    r"|VK_DRIVER_FILES|VK_ICD_FILENAMES|OCL_ICD_VENDORS"
+    r"|PYTORCH_(ENABLE_MPS_FALLBACK|MPS_(HIGH|LOW)_WATERMARK_RATIO|(CUDA_|HIP_|MLU_)?ALLOC_CONF)"
+    r"|ENABLE_FALLBACK_TO_CPU|GPU_DEVICE_ORDINAL|NEUWARE_HOME|VK_DRIVER_FILES|VK_ICD_FILENAMES|OCL_ICD_VENDORS"
 )
 
 
@@ -51,8 +50,8 @@ def examine(machine: Machine, seconds_per_step: float) -> Report:
 def report_on(evidence: Evidence) -> Report:
     findings = dict.fromkeys(finding for module in _CHECKS for finding in module.check(evidence))
     return Report(
-        {name: scrub(value) for name, value in _facts(evidence).items()},
-        [dataclasses.replace(finding, message=scrub(finding.message)) for finding in findings],
+        {name: public_text(value) for name, value in _facts(evidence).items()},
+        [dataclasses.replace(finding, message=public_text(finding.message)) for finding in findings],
     )
 
 
@@ -70,7 +69,5 @@ def _facts(evidence: Evidence) -> dict[str, str]:
         "AMD cards": ", ".join([card.target or "unknown" for card in cards_of(machine)] or trial.targets),
         "device": f"simulated {device}" if device and is_simulated() else device,
     }
-    variables = {
-        name: value for name, value in sorted(os.environ.items()) if _SHOWN_VARIABLES.fullmatch(name)
-    }
+    variables = {name: os.environ[name] for name in sorted(os.environ) if _SHOWN_VARIABLES.fullmatch(name)}
     return {name: value for name, value in facts.items() if value} | variables
