@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -64,7 +66,7 @@ def packed_checkpoints(modeling: Any, backend: Backend, patch: Patcher) -> None:
             return original(config, asked, device_map, *rest, **options)
         if _is_refused_by_stock(request, backend):
             ours()
-            stays_packed = not request.wants_expanded and _variables.keeps_weights_packed(default=True)
+            stays_packed = _refused_stays_packed(request)
             fields = {"kind": request.kind, "settings": request.settings, "stays_packed": stays_packed}
             config.quantization_config = {"quant_method": _METHOD, **fields}
             return original(config, None, device_map, *rest, **options)
@@ -125,7 +127,8 @@ def _request(config: Any, asked: Any, device_map: Any, gguf_file: str | None) ->
     places = (config, "quantization_config"), (config.get_text_config(decoder=True), "quantization_config")
     found = (getattr(*place, None) for place in (*places, (config, "quantization")))
     stored = next((one for one in found if isinstance(one, dict) or hasattr(one, "to_dict")), None)
-    if stored is None and gguf_file is None:
+    # A model that is split over several processes needs real parameters.
+    if (stored is None and gguf_file is None) or getattr(config, "distributed_config", None):
         return None
     settings, wishes = as_dict(stored), as_dict(asked)
     kind = "gguf" if gguf_file else method(settings)
@@ -147,7 +150,7 @@ def _is_refused_by_stock(request: _Request, backend: Backend) -> bool:
     if request.kind in ("awq", "gptq"):
         is_installed = find_spec("gptqmodel") and (request.kind == "awq" or find_spec("optimum"))
         serves = is_installed and (backend.device_type in _GPTQMODEL_DEVICES or not is_on_device)
-        return not serves or request.wants_expanded or not _variables.keeps_weights_packed(default=True)
+        return not (serves and _refused_stays_packed(request))
     if request.kind == "compressed-tensors":
         groups = [
             one for one in (request.settings.get("config_groups") or {}).values() if isinstance(one, dict)
@@ -168,6 +171,11 @@ def _is_on_device(device_map: Any, backend: Backend) -> bool:
 def _expanded_bytes(model: Any) -> int:
     tied = model.all_tied_weights_keys
     return sum(weight.nbytes for name, weight in model.named_parameters() if name not in tied)
+
+
+def _refused_stays_packed(request: _Request) -> bool:
+    """Of a checkpoint that stock cannot load."""
+    return not request.wants_expanded and _variables.keeps_weights_packed(default=True)
 
 
 def _stays_packed(request: _Request, expanded_bytes: int, backend: Backend) -> bool:
@@ -233,23 +241,27 @@ def _take_gguf(stock: Any, new_quantizer: Any, backend: Backend, patch: Patcher)
             return original(self, dtype)
         import torch
 
-        from ._packed.gguf import GgufFile
+        from ._packed.gguf import GgufFile, NewerType
 
         request, path = vars(self).pop(_CANDIDATE)
-        file, chosen = GgufFile(path), dtype or torch.get_default_dtype()
-        if not file.is_read_by_stock:
-            stays_packed = not request.wants_expanded and _variables.keeps_weights_packed(default=True)
-        else:
-            stays_packed = bool(file.types) and _stays_packed(
-                request, file.elements * chosen.itemsize, backend
-            )
-            # Stock's kernels are faster, but cannot train. So the switch still chooses our layers.
-            is_asked = _variables.keeps_weights_packed(default=False)
-            if not stays_packed or (not is_asked and file.has_conversions and kernels.get_gguf_kernel()):
-                self.read_header(path)
-                return original(self, dtype)
-        _become(self, new_quantizer(request, stays_packed))
-        return chosen
+        chosen = dtype or torch.get_default_dtype()
+        with contextlib.suppress(NewerType):
+            file = GgufFile(path)
+            if not file.is_read_by_stock:
+                _become(self, new_quantizer(request, _refused_stays_packed(request)))
+                return chosen
+            if file.types and _stays_packed(request, file.elements * chosen.itemsize, backend):
+                # Stock's kernels are faster, but cannot train. So the switch still chooses our layers.
+                is_asked = _variables.keeps_weights_packed(default=False)
+                if is_asked or not (file.has_conversions and kernels.get_gguf_kernel()):
+                    _become(self, new_quantizer(request))
+                    return chosen
+        self.read_header(path)
+        if not self.supported and _is_on_device(request.device_map, backend):
+            # Stock expands this file, and would still refuse to train or save the model as a quantized one.
+            self.quantization_config = copy.copy(self.quantization_config)
+            self.quantization_config.dequantize = True
+        return original(self, dtype)
 
     def name_the_damage(original: Original, path: str, **options: Any) -> Any:
         try:

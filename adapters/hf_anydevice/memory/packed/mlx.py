@@ -20,18 +20,18 @@ _SHIFTED = ("input_layernorm", "post_attention_layernorm", "model.norm", "q_norm
 _KNOWN = (
     *_SHIFTS_NORMS,
     *("afmoe", "apertus", "cohere", "cohere2", "deepseek_v2", "dots1", "ernie4_5", "ernie4_5_moe", "exaone4"),
-    *("gemma", "gemma2", "gemma3", "gemma3n", "gemma4", "glm", "glm4", "glm4_moe", "gpt2", "gpt_bigcode"),
+    *("gemma", "gemma2", "gemma3", "gemma3n", "gemma4", "glm", "glm4", "glm4_moe", "gpt_bigcode"),
     *("gpt_oss", "gptj", "granite", "helium", "hunyuan_v1_dense", "lfm2", "llama", "mamba", "mamba2"),
     *("minimax_m2", "ministral3", "mistral", "mistral3", "mixtral", "nemotron", "olmo2", "olmo3", "olmoe"),
     *("phi", "phi3", "phimoe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "seed_oss", "smollm3"),
     *("stablelm", "starcoder2"),
 )
-# For each mode: its bits, and the tables of its codes and scales.
+# For each mode: its bits and its group size, with the defaults first, and the tables of its codes and scales.
 _MODES = {
-    "affine": ((2, 3, 4, 5, 6, 8), None, None),
-    "mxfp4": ((4,), "e2m1", "e8m0"),
-    "mxfp8": ((8,), "float8_e4m3fn", "e8m0"),
-    "nvfp4": ((4,), "e2m1", "float8_e4m3fn"),
+    "affine": ((4, 2, 3, 5, 6, 8), 64, None, None),
+    "mxfp4": ((4,), 32, "e2m1", "e8m0"),
+    "mxfp8": ((8,), 32, "float8_e4m3fn", "e8m0"),
+    "nvfp4": ((4,), 16, "e2m1", "float8_e4m3fn"),
 }
 _EXPERTS = re.compile(r"(.+)\.(?:switch_mlp|experts)\.(gate|up|down)_proj\.(weight|bias)")
 
@@ -39,7 +39,9 @@ _EXPERTS = re.compile(r"(.+)\.(?:switch_mlp|experts)\.(gate|up|down)_proj\.(weig
 def mlx(checkpoint: Checkpoint, settings: Settings, model_type: str, is_known: Callable[[str], bool]) -> None:
     """`is_known` says whether the model has a place for a tensor of this name."""
     family = model_type.removesuffix("_text")
-    for layer in checkpoint.layers_with(".scales", ".biases"):
+    if not (layers := checkpoint.layers_with(".scales", ".biases")):
+        return
+    for layer in layers:
         if family not in _KNOWN:
             raise Unserved(
                 f"{layer}.weight belongs to a {model_type} model. mlx-lm changes some models' weights as it "
@@ -67,13 +69,15 @@ def mlx(checkpoint: Checkpoint, settings: Settings, model_type: str, is_known: C
 
 def _matrix(checkpoint: Checkpoint, layer: str, settings: Settings) -> Stored:
     codes, own = checkpoint.take(f"{layer}.weight"), settings.get(layer)
-    # A layer's own settings do not inherit the mode.
+    # What a layer's own settings leave open is the mode's default, and not the model's setting.
     own = own if isinstance(own, Mapping) else settings
-    widths, code_table, scale_table = _MODES[require(codes.name, "mode", own.get("mode", "affine"), _MODES)]
-    bits = require(codes.name, "bits", own.get("bits", settings.get("bits")), widths)
+    widths, size, code_table, scale_table = _MODES[
+        require(codes.name, "mode", own.get("mode", "affine"), _MODES)
+    ]
+    bits = require(codes.name, "bits", own.get("bits") or widths[0], widths)
     *stack, rows, words = sides(codes, most=3)
     columns = words * 32 // bits
-    size = group_size(codes.name, own.get("group_size", settings.get("group_size")), columns)
+    size = group_size(codes.name, own.get("group_size") or size, columns)
     if words * 32 % bits or columns % size:
         raise Unreadable(
             f"{codes.name} has the shape {list(codes.shape)}: no whole groups of {size} by {bits} bits."

@@ -215,7 +215,7 @@ def _set_aside_zeros(checkpoint: Checkpoint, name: str) -> None:
 def fp8(checkpoint: Checkpoint, settings: Settings) -> None:
     """An int8 tensor holds pairs of 4-bit floats, as DeepSeek's experts do."""
     for name, codes in list(checkpoint.plain.items()):
-        if codes.dtype not in (*FLOAT8, torch.int8):
+        if codes.dtype not in (*FLOAT8, torch.int8) or len(codes.shape) < 2:
             continue
         layer = name.removesuffix(".weight")
         others = [f"{layer}.{end}" for end in ("weight_scale", "qscale_weight", "scale_weight")]
@@ -277,5 +277,3 @@ def float8(checkpoint: Checkpoint, _: Settings) -> None:
             form = Floats(codes.shape[0], codes.shape[1], _table(codes.dtype))
             blocks = [Block(form, {"codes": checkpoint.take(name)})]
             checkpoint.matrices.append(Stored(name, blocks, has_output_rows=False))
-        elif codes.dtype in FLOAT8:
-            checkpoint.is_verbatim = False

@@ -29,6 +29,10 @@ _SPLIT = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _EXPERTS = re.compile(r"blk\.\d+\.ffn_(gate|up|down|gate_up)_exps\.weight")
 
 
+class NewerType(Unserved):
+    """A type that the installed gguf package can expand for transformers, and we cannot."""
+
+
 class _Tensor(NamedTuple):
     shape: tuple[int, ...]
     type_number: int
@@ -191,7 +195,7 @@ def _locate(path: str, name: str, shape: tuple[int, ...], number: int, start: in
     if number in _FLOATS:
         dtype, stored_shape = _FLOATS[number], shape
     elif number not in BLOCKS:
-        raise Unserved(f"{name} has the GGUF type {_type_name(number)}, which cannot be read.")
+        raise _refusal(name, number)
     elif shape[-1] % BLOCKS[number][0]:
         raise Unreadable(f"{name} has the shape {list(shape)}, whose rows are not whole blocks of its type.")
     else:
@@ -211,10 +215,12 @@ def _locate(path: str, name: str, shape: tuple[int, ...], number: int, start: in
     return _Tensor(shape, number, Entry(name, stored_shape, dtype, read))
 
 
-def _type_name(number: int) -> str:
+def _refusal(name: str, number: int) -> Unserved:
     try:
-        from gguf import GGMLQuantizationType
+        from gguf import GGMLQuantizationType, quants
 
-        return str(GGMLQuantizationType(number).name)
+        kind = GGMLQuantizationType(number)
     except (ImportError, ValueError):
-        return f"number {number}"
+        return Unserved(f"{name} has the GGUF type number {number}, which is unknown.")
+    error = NewerType if kind in quants._type_traits else Unserved
+    return error(f"{name} has the GGUF type {kind.name}, which cannot be read.")

@@ -64,11 +64,8 @@ class Plan:
                     )
                 self.extras[name] = self.tensors.pop(name)
             elif found and self._names.shapes[found.target].is_floating_point():
-                if not entry.is_floating_point():
-                    raise Unreadable(
-                        f"{entry.name} holds {entry.dtype}, and its scales are not in the checkpoint."
-                    )
-                if entry.dtype not in FLOATS and self.is_verbatim and found.target.endswith("weight"):
+                is_float8_matrix = entry.dtype.itemsize == 1 and len(entry.shape) == 2
+                if is_float8_matrix or not entry.is_floating_point():
                     raise Unreadable(
                         f"{entry.name} holds {entry.dtype}, and its scales are not in the checkpoint."
                     )
