@@ -291,6 +291,16 @@ def test_weights_stay_packed_only_where_stock_refuses_or_they_do_not_fit(tmp_pat
     assert_close(model.state_dict(), expected.state_dict(), 0)
 
 
+def test_a_gguf_model_that_fits_expanded_can_be_tuned_and_saved(tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_ANYDEVICE_PACKED")
+    gguf_files.save(tmp_path)
+    model = load(tmp_path, gguf_file="model.gguf")
+    assert not packed_names(model)
+    model.save_pretrained(tmp_path / "again")
+    assert_close(logits(load(tmp_path / "again")), logits(model))
+    assert _tiny.trainer(with_lora(model), DEVICE, tmp_path).train().global_step == 2
+
+
 def with_lora(model, **settings):
     torch.manual_seed(0)
     settings = {"target_modules": "all-linear", "init_lora_weights": False} | settings
@@ -350,6 +360,11 @@ def is_trained_whole(model, folder):
     return logits(model.eval())
 
 
+def is_dequantized(model, _):
+    model = model.dequantize() if packed_names(model) else model
+    return model.state_dict(), model.get_memory_footprint()
+
+
 def is_edited(model, _):
     model.get_output_embeddings().weight.data[:5] *= 2
     model.model.layers[0].self_attn.o_proj.weight.data += 0.01
@@ -381,7 +396,9 @@ def checkpoint(request, tmp_path_factory):
     return mlx(expected, folder), expected
 
 
-@pytest.mark.parametrize("use", [*KEEPING, merges_and_saves, is_trained_whole, is_edited, gets_more_words])
+@pytest.mark.parametrize(
+    "use", [*KEEPING, merges_and_saves, is_trained_whole, is_dequantized, is_edited, gets_more_words]
+)
 def test_a_packed_model_behaves_as_the_expanded_one(checkpoint, use, tmp_path):
     folder, expected = checkpoint
     model = load(folder, device_map=None).to(DEVICE)

@@ -125,7 +125,7 @@ SMALL_MODELS = {
     "llama-nvfp4": ("llama", {}, {"group_size": 16, "mode": "nvfp4"}),
     "mixtral": ("mixtral", MIXTURE, {"bits": 3}),
     "qwen3_moe": ("qwen3_moe", MIXTURE, {}),
-    "gemma3": ("gemma3_text", {"query_pre_attn_scalar": 32}, {"bits": 6}),
+    "gemma3": ("gemma3_text", {"query_pre_attn_scalar": 32, "num_hidden_layers": 6}, {"bits": 6}),
     "gpt_oss": ("gpt_oss", MIXTURE | {"rope_parameters": {"rope_type": "default"}}, {"mode": "mxfp4"}),
     "qwen3_next": ("qwen3_next", MIXTURE | HYBRID | {"shared_expert_intermediate_size": 64}, {}),
     "qwen3_5": ("qwen3_5_text", HYBRID, {}),
@@ -153,17 +153,15 @@ def mlx_lm_small(folder):
         model.save_pretrained(plain := folder / "plain" / name, state_dict=tensors)
         # It reads the keys that published configurations have.
         rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-        older = (
-            MIXTURE | settings | {"rope_theta": rope["rope_theta"], "model_type": kind.replace("5_text", "5")}
-        )
-        older = {key: value for key, value in older.items() if key != "rope_parameters"}
+        older = MIXTURE | settings | rope | {"model_type": kind.replace("5_text", "5")}
         converted, declared = load_model(plain, model_config=older)
         converted, declared = quantize_model(converted, declared, **{"group_size": 32, "bits": 4} | options)
         save_model(out := folder / name, converted)
         save_config(declared, out / "config.json")
         expect(out, tokens := torch.randint(128, (1, 12)), mlx_logits(out, tokens))
         if kind == "qwen3_5_text":  # published ones nest this configuration in a multimodal one
-            save_config(declared | {"model_type": kind}, out / "config.json")
+            nested = {"model_type": "qwen3_5", "text_config": config.to_dict()}
+            save_config(nested | {"quantization": declared["quantization"]}, out / "config.json")
 
 
 def auto_round(folder):

@@ -1,17 +1,16 @@
 """Loads what makers.py wrote, and prints figures as JSON: `python on_simulated_mps.py TASK FOLDER`."""
 
 import json
-import os
 import sys
 from pathlib import Path
 
 import torch
 from makers import source
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GgufConfig
 
 
-def load(folder, device="mps"):
-    options = {"gguf_file": "model.gguf"} if (folder / "model.gguf").exists() else {}
+def load(folder, device="mps", **options):
+    options |= {"gguf_file": "model.gguf"} if (folder / "model.gguf").exists() else {}
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map=device, **options)
 
 
@@ -45,8 +44,8 @@ def tune(folder):
     data = datasets.Dataset.from_dict({"text": [f"Where does {a} govern from? From {b}." for a, b in pairs]})
     losses = {}
     for side, device in (("packed", "mps"), ("expanded", "cpu")):
-        os.environ["HF_ANYDEVICE_PACKED"] = str(int(side == "packed"))
-        model = load(folder, device)
+        expanding = {"quantization_config": GgufConfig(dequantize=True)} if side == "expanded" else {}
+        model = load(folder, device, **expanding)
         torch.manual_seed(0)
         settings = {
             "max_steps": 6,
