@@ -20,12 +20,12 @@ import numpy
 import psutil
 import torch
 import transformers
-from memory import GB, LLAMA_8B, QUIET, TOKENS, apart, backend, multiply_in_float32
 from rich.console import Console
 from rich.table import Table
 
 from anydevice_conformance.suites.fixes import _checkpoints, _quantizers, _tiny
 from hf_anydevice.diagnose._simulation import is_simulated
+from memory import GB, LLAMA_8B, QUIET, TOKENS, apart, backend, multiply_in_float32
 
 FORMATS = ("GGUF Q4_K_M", "MLX", "AWQ", "GPTQ", "compressed-tensors", "float8", "FP8", "MXFP4")
 # 190M parameters, of which the embedding and the head are 66M.
@@ -43,7 +43,7 @@ Row = tuple[str, float, float | None]
 
 
 def q4_k_m(sizes: dict[str, int], layers: int) -> dict[str, tuple[tuple[int, ...], Any]]:
-    """Each tensor's shape and type. llama.cpp gives six bits to the head, and to two matrices in half the layers."""
+    """Shapes and types. llama.cpp gives six bits to the head, and to two matrices in half the layers."""
     kinds, width, inner = gguf.GGMLQuantizationType, sizes["hidden_size"], sizes["intermediate_size"]
     keys = width // sizes["num_attention_heads"] * sizes["num_key_value_heads"]
     tensors: dict[str, tuple[tuple[int, ...], Any]] = {

@@ -1,4 +1,4 @@
-"""Run on a simulated device by test_quantized.py: packed models are read rightly, and do what plain ones do."""
+"""Run on a simulated device by test_quantized.py: packed models are read rightly, and work as usual."""
 
 import copy
 import io
@@ -325,8 +325,14 @@ def is_copied_moved_and_cast(model, _):
     return logits(copy.deepcopy(model).cpu().double().float().to(model.device))
 
 
+def uses_flash_attention(model, _):
+    model.set_attn_implementation("flash_attention_2")
+    return logits(model)
+
+
 def is_pickled(model, _):
-    assert b"hf_anydevice" not in (data := pickle.dumps(model))
+    data = pickle.dumps(model)
+    assert b"hf_anydevice" not in data
     return logits(pickle.load(io.BytesIO(data)))
 
 
@@ -381,6 +387,7 @@ KEEPING = [
     generates,
     runs_in_a_pipeline,
     is_copied_moved_and_cast,
+    uses_flash_attention,
     is_pickled,
     has_second_derivatives,
     trains_resumes_and_loads_an_adapter,

@@ -75,7 +75,7 @@ class Matrix(Module):
             shares = numbers.split(max(1, table.budget // form.columns))
             return torch.cat([form.expand(parts, share).to(self.sample.dtype) for share in shares])
 
-        return self(rows, indices).unflatten(0, indices.shape or (1,)).view(*indices.shape, self.shape[1])
+        return self(rows, indices).view(*indices.shape, self.shape[1])
 
     def values(self, device: torch.device | str | None = None) -> Tensor:
         """A new tensor that holds what the expanded parameter would."""
@@ -85,7 +85,7 @@ class Matrix(Module):
                 operand, self.shape, self.is_transposed, self.sample.dtype, device or self.sample.device
             )
 
-        return self(whole) if self.expanded is None else self.expanded.detach().to(device, copy=True)
+        return self(whole) if self.expanded is None else self.expanded.detach().to(device=device, copy=True)
 
     def expand_for_good(self) -> Parameter:
         """Layers that are tied share a matrix, and so get the same parameter."""

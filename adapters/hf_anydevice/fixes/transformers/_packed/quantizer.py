@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.quantizers import HfQuantizer
+from transformers.quantizers.base import HfQuantizer, _assign_is_quantized
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...._messages import warn_once
@@ -72,8 +72,8 @@ class PackedQuantizer(HfQuantizer):  # type: ignore[misc]
             vars(part).pop("quantization", None)
         if self.matrix_count:
             warn_once(
-                f"the {config.kind} weights stay packed to save memory, and are expanded a slice at a time as "
-                "they are used. If the expanded model fits, it is faster: set HF_ANYDEVICE_PACKED=0."
+                f"the {config.kind} weights stay packed to save memory, and are expanded a slice at a time "
+                "as they are used. If the expanded model fits, it is faster: set HF_ANYDEVICE_PACKED=0."
             )
 
     def _read(self, model: Any, paths: list[str], names: Names) -> Checkpoint:
@@ -110,7 +110,9 @@ class PackedQuantizer(HfQuantizer):  # type: ignore[misc]
         return report, offloaded
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
-        if not self.matrix_count:
+        if self.matrix_count:
+            _assign_is_quantized(model)  # flash attention then asks no weight for its type
+        else:
             del model.hf_quantizer
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
