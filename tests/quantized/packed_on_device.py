@@ -1,4 +1,4 @@
-"""Run on a simulated device by test_quantized.py: packed models are read rightly, and do what plain ones do."""
+"""Run on a simulated device by test_quantized.py: packed models are read rightly, and work as usual."""
 
 import copy
 import io
@@ -291,6 +291,16 @@ def test_weights_stay_packed_only_where_stock_refuses_or_they_do_not_fit(tmp_pat
     assert_close(model.state_dict(), expected.state_dict(), 0)
 
 
+def test_a_gguf_model_that_fits_expanded_can_be_tuned_and_saved(tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_ANYDEVICE_PACKED")
+    gguf_files.save(tmp_path)
+    model = load(tmp_path, gguf_file="model.gguf")
+    assert not packed_names(model)
+    model.save_pretrained(tmp_path / "again")
+    assert_close(logits(load(tmp_path / "again")), logits(model))
+    assert _tiny.trainer(with_lora(model), DEVICE, tmp_path).train().global_step == 2
+
+
 def with_lora(model, **settings):
     torch.manual_seed(0)
     settings = {"target_modules": "all-linear", "init_lora_weights": False} | settings
@@ -315,8 +325,14 @@ def is_copied_moved_and_cast(model, _):
     return logits(copy.deepcopy(model).cpu().double().float().to(model.device))
 
 
+def uses_flash_attention(model, _):
+    model.set_attn_implementation("flash_attention_2")
+    return logits(model)
+
+
 def is_pickled(model, _):
-    assert b"hf_anydevice" not in (data := pickle.dumps(model))
+    data = pickle.dumps(model)
+    assert b"hf_anydevice" not in data
     return logits(pickle.load(io.BytesIO(data)))
 
 
@@ -350,6 +366,11 @@ def is_trained_whole(model, folder):
     return logits(model.eval())
 
 
+def is_dequantized(model, _):
+    model = model.dequantize() if packed_names(model) else model
+    return model.state_dict(), model.get_memory_footprint()
+
+
 def is_edited(model, _):
     model.get_output_embeddings().weight.data[:5] *= 2
     model.model.layers[0].self_attn.o_proj.weight.data += 0.01
@@ -366,6 +387,7 @@ KEEPING = [
     generates,
     runs_in_a_pipeline,
     is_copied_moved_and_cast,
+    uses_flash_attention,
     is_pickled,
     has_second_derivatives,
     trains_resumes_and_loads_an_adapter,
@@ -381,7 +403,9 @@ def checkpoint(request, tmp_path_factory):
     return mlx(expected, folder), expected
 
 
-@pytest.mark.parametrize("use", [*KEEPING, merges_and_saves, is_trained_whole, is_edited, gets_more_words])
+@pytest.mark.parametrize(
+    "use", [*KEEPING, merges_and_saves, is_trained_whole, is_dequantized, is_edited, gets_more_words]
+)
 def test_a_packed_model_behaves_as_the_expanded_one(checkpoint, use, tmp_path):
     folder, expected = checkpoint
     model = load(folder, device_map=None).to(DEVICE)
