@@ -22,10 +22,10 @@ pytest.importorskip("transformers", minversion="5.27")
 
 DEVICE = hf_anydevice.device()
 TOKENS = _tiny.tokens(2)
-# In gpt-oss an input is a row, and there are biases. Its 42 columns also make blocks span rows.
+# In gpt-oss an input is a row, and there are biases. Its 44 columns also make blocks span rows.
 MIXTURES = {
     "qwen3_moe": {"moe_intermediate_size": 96, "num_experts": 8},
-    "gpt_oss": {"intermediate_size": 42, "num_local_experts": 8},
+    "gpt_oss": {"intermediate_size": 44, "num_local_experts": 8},
 }
 
 
@@ -178,7 +178,7 @@ def test_nothing_expanded_is_kept_for_the_backward_pass(tmp_path):
     loss.backward()
 
 
-@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear"])
+@pytest.mark.parametrize("targets", [pytest.param(["q_proj", "v_proj"], marks=pytest.mark.slow), "all-linear"])
 def test_lora_trains_saves_and_merges_as_on_whole_experts(base, tmp_path, targets):
     def tuned(model):
         torch.manual_seed(0)

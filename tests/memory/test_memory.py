@@ -27,8 +27,8 @@ def test_the_loss_the_scans_and_experts_in_4_bits(profile):
 
 
 @pytest.mark.slow
-def test_every_hybrid_model_and_a_compiled_one():
-    arguments = ("-q", "-p", "no:cacheprovider", "-m", "slow", "on_device_scans.py")
+def test_more_scans_and_experts():
+    arguments = ("-q", "-p", "no:cacheprovider", "-m", "slow", "on_device_scans.py", "on_device_four_bits.py")
     run("-m", "pytest", *arguments, simulate="mps", cwd=Path(__file__).parent)
 
 
