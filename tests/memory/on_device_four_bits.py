@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
-from transformers.integrations.accelerate import compute_module_sizes
+from transformers.integrations import accelerate
 from transformers.quantizers.auto import Bnb4BitHfQuantizer
 
 import hf_anydevice
@@ -116,7 +116,7 @@ def test_an_automatic_device_map_counts_true_sizes(base, monkeypatch):
 
     def note(self, model, **options):
         adjust(self, model, **options)
-        planned.update(compute_module_sizes(model, self)[0])
+        planned.update(accelerate.compute_module_sizes(model, self)[0])
 
     monkeypatch.setattr(Bnb4BitHfQuantizer, "_process_model_before_weight_loading", note)
     model = load(base, "auto", max_memory={"mps" if DEVICE.type == "mps" else 0: 600_000, "cpu": 10**9})
@@ -166,6 +166,19 @@ def test_experts_of_the_wrong_shape_are_not_misread(tmp_path):
     save_file(tensors, path, {"format": "pt"})
     with pytest.raises(RuntimeError, match="mismatch"):
         load(tmp_path)
+
+
+def test_experts_that_were_packed_one_by_one_are_refused_as_on_stock(base, tmp_path, monkeypatch):
+    load(base).save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name], state = bitsandbytes.quantize_4bit(tensors[name], quant_type="nf4")
+        tensors |= {f"{name}.{key}": part.clone() for key, part in state.as_dict(packed=True).items()}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    for switch in "01":
+        monkeypatch.setenv("HF_ANYDEVICE_PACKED", switch)
+        with pytest.raises(RuntimeError, match=r"mismatch|conversion"):
+            AutoModelForCausalLM.from_pretrained(tmp_path, device_map=DEVICE)
 
 
 def test_nothing_expanded_is_kept_for_the_backward_pass(tmp_path):
