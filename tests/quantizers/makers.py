@@ -153,7 +153,7 @@ def mlx_lm_small(folder):
         model.save_pretrained(plain := folder / "plain" / name, state_dict=tensors)
         # It reads the keys that published configurations have.
         rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-        older = MIXTURE | settings | rope | {"model_type": kind.replace("5_text", "5")}
+        older = settings | rope | {"model_type": kind.replace("5_text", "5")}
         converted, declared = load_model(plain, model_config=older)
         converted, declared = quantize_model(converted, declared, **{"group_size": 32, "bits": 4} | options)
         save_model(out := folder / name, converted)

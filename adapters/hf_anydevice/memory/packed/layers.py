@@ -30,7 +30,7 @@ class Packed(Module):
     packed_names: tuple[str, ...]
 
     def matrix(self, name: str) -> Matrix:
-        return getattr(self, name + SUFFIX)  # type: ignore[no-any-return]
+        return getattr(self, name + SUFFIX)
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         for name in self.packed_names:
@@ -158,7 +158,7 @@ def pack(layer: Module, matrices: Mapping[str, Matrix], is_borrowed: bool = Fals
         layer._parameters[name] = None  # which keeps its place: peft numbers its adapters by this order
         (vars(layer) if is_borrowed else layer._modules)[name + SUFFIX] = matrix
     vars(layer)["packed_names"] = tuple(matrices)
-    layer.__class__ = _subclass(_kind(layer, matrices), type(layer))
+    layer.__class__ = _subclass(_kind(layer, matrices), type(layer))  # type: ignore[arg-type]
 
 
 def unpack(layer: Packed) -> None:

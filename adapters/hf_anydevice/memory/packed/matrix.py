@@ -24,6 +24,8 @@ def as_integers(dtype: torch.dtype) -> torch.dtype:
 class Matrix(Module):
     """Its buffers are the file's tensors. It is made on the meta device, and filled by whoever loads it."""
 
+    expanded: Parameter | None
+
     def __init__(self, stored: Stored, parameter: Tensor, is_transposed: bool, budget: int) -> None:
         super().__init__()
         self.shape, self.is_transposed, self.budget = parameter.shape, is_transposed, budget
@@ -85,7 +87,9 @@ class Matrix(Module):
                 operand, self.shape, self.is_transposed, self.sample.dtype, device or self.sample.device
             )
 
-        return self(whole) if self.expanded is None else self.expanded.detach().to(device=device, copy=True)
+        if self.expanded is None:
+            return self(whole)
+        return self.expanded.detach().to(device=device, copy=True)
 
     def expand_for_good(self) -> Parameter:
         """Layers that are tied share a matrix, and so get the same parameter."""
@@ -101,7 +105,7 @@ class Matrix(Module):
 
     def file_tensors(self) -> dict[str, Tensor]:
         """On the CPU, with the names and types that they had in the file."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for buffer, (dtype, names) in self.origins.items():
             part = self.get_buffer(buffer).cpu().view(dtype)
             each = [part] if isinstance(names, str) else [one.clone() for one in part]

@@ -42,7 +42,8 @@ def rewrite(
 ) -> Path:
     """`convert` gives the tensors that replace one of the file's, and the value that they stand for."""
     model.save_pretrained(folder)
-    path, stored, values = folder / "model.safetensors", {}, {}
+    path, values = folder / "model.safetensors", {}
+    stored: Tensors = {}
     for name, weight in load_file(path).items():
         parts, values[name] = convert(name, weight)
         stored |= {key: part.contiguous().clone() for key, part in parts.items()}
@@ -60,8 +61,8 @@ def gptq(model: Any, folder: Path, bits: int = 4, size: int = 32, **settings: An
             return {name: weight}, weight
         is_conv1d, layer = model.config.model_type == "gpt2", name.removesuffix(".weight")
         weight = weight.T if is_conv1d else weight
-        own = next((one for key, one in settings.get("dynamic", {}).items() if re.match(key[2:], layer)), {})
-        width, columns = own.get("bits", bits), weight.shape[1]
+        own = (one["bits"] for key, one in settings.get("dynamic", {}).items() if re.match(key[2:], layer))
+        width, columns = next(own, bits), weight.shape[1]
         order = torch.randperm(columns) if settings.get("desc_act") else torch.arange(columns)
         step, back = columns if size == -1 else size, order.argsort()
         codes, scales, zeros, values = _round(weight[:, order], width, step)
