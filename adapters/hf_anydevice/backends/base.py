@@ -109,6 +109,10 @@ class Backend:
         """What becomes of float64: a device that rounds it accepts the dtype and computes in float32."""
         return "true"
 
+    def holds_float64(self) -> bool:
+        """Whether a tensor on the device can have that dtype, even if its values are rounded."""
+        return self.float64() != "refused"
+
     def has_sparse_tensors(self, *operators: str) -> bool:
         """With kernels for these operators: a device may hold them and not compute. Starts no driver."""
         key = "Sparse" + torch._C._dispatch_key_for_device(self.device_type)

@@ -142,6 +142,9 @@ class Generic(Backend):
     def float64(self) -> Literal["true", "rounded", "refused"]:
         return probes.float64(self.device_in_use)
 
+    def holds_float64(self) -> bool:
+        return probes.holds_float64(self.device_in_use)
+
     def fuses_adamw(self) -> bool:
         """Starts no driver."""
         return probes.has_kernel("_fused_adamw_")

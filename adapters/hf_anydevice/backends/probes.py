@@ -60,6 +60,13 @@ def float64(device: torch.device) -> Literal["true", "rounded", "refused"]:
 
 
 @functools.cache
+def holds_float64(device: torch.device) -> bool:
+    """pytorch_ocl turns it into float32 as it arrives, on a card that lacks it."""
+    arrived = _answer(lambda: torch.zeros(1, dtype=torch.float64, device="cpu").to(device).dtype)
+    return arrived == torch.float64
+
+
+@functools.cache
 def multiplies(device: torch.device, dtype: torch.dtype) -> bool:
     def square() -> bool:
         ones = torch.ones(2, 2, dtype=dtype, device=device)

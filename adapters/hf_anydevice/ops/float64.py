@@ -47,7 +47,7 @@ def _run(original: Original, arguments: tuple[Any, ...], options: dict[str, Any]
     is_nested = any(isinstance(mode, _OnCpu) for mode in _get_current_function_mode_stack())
     if is_nested or support == "true" or (support == "rounded" and not runs_eagerly()):
         return original(*arguments, **options)
-    with (_Rounded if support == "rounded" else _Refused)(backend) as mode:
+    with (_Rounded if backend.holds_float64() else _Refused)(backend) as mode:
         result = original(*arguments, **options)
     if mode.has_computed:
         warn_once(
