@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList, Sequential
 
+from ... import backends
 from ..._modes import unobserved
 from ...ops.autocast import autocast, autocast_dtype
 from .._native import fuses
@@ -72,11 +73,21 @@ def _overflows(device: torch.device, running: int, kept: int, needs_grad: bool, 
     may_be_recomputed_alone = dropout_p and not needs_grad and not record.is_in_checkpoint
     if not record.models or may_be_recomputed_alone:
         return running > total
+    layers = _depth(record.models[-1]) if record.keeps_every_layer and (needs_grad or dropout_p) else 1
+    room_for_weights = total - running - kept * (layers - 1)
     if device not in record.weight_bytes:
+        if _holds_at_most(device, room_for_weights):
+            return False  # the weights are part of that, so a walk over the whole model would say the same
         weights = record.models[0].parameters()
         record.weight_bytes[device] = sum(weight.nbytes for weight in weights if weight.device == device)
-    layers = _depth(record.models[-1]) if record.keeps_every_layer and (needs_grad or dropout_p) else 1
-    return running + kept * (layers - 1) + record.weight_bytes[device] > total
+    return record.weight_bytes[device] > room_for_weights
+
+
+def _holds_at_most(device: torch.device, limit: int) -> bool:
+    """False where that is not known. A backend gives the figure of its current card only."""
+    backend = None if torch.compiler.is_compiling() else backends.for_device(device)
+    allocated = backend.allocated_memory() if backend and backend.card_count() == 1 else None
+    return allocated is not None and allocated <= limit
 
 
 def _depth(module: Module) -> int:
