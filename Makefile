@@ -9,7 +9,7 @@ PORTABLE := $(addprefix tests/attention/test_,bad_input.py contract.py dropout.p
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs passes
 
 demo: $(DEMO)/ready
 	@device=$$($(DEMO)/bin/python -c "import hf_anydevice; print(hf_anydevice.device())") && \
@@ -33,6 +33,10 @@ lint: .venvs/test/ready
 
 docs: .venvs/test/ready
 	$(TEST)/python tools/write_fixes_page.py
+
+# Writes the lists in tests/passes again. ONLY narrows it, as in `make passes ONLY=architectures`.
+passes: .venvs/test/ready
+	WRITE_PASSES=1 $(TEST)/python -m pytest --numprocesses=auto --maxprocesses=4 -m stores_passes -k "$(ONLY)"
 
 .venvs/%/ready: pyproject.toml tools/set_up.py $(wildcard requirements/*.txt)
 	$(PYTHON) tools/set_up.py $* .venvs/$*

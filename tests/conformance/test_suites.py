@@ -6,12 +6,17 @@ import pytest
 
 from anydevice_conformance import results
 from interpreters import run
+from stored_passes import assert_still_pass
 
 
 def conformance_run(folder, *arguments, **variables):
     finished = run("-m", "hf_anydevice.cli", "conformance", "run", "--out", folder, *arguments, **variables)
     [result] = map(results.read, folder.glob("*.json"))
     return result, finished.stdout
+
+
+def passed(result):
+    return [test.id for test in result.tests if test.patched and test.patched.status is results.Status.PASS]
 
 
 def test_smoke_shows_stock_failing_and_patched_passing_with_no_network(tmp_path):
@@ -30,10 +35,11 @@ def test_smoke_shows_stock_failing_and_patched_passing_with_no_network(tmp_path)
     assert "test_reports_memory" in (tmp_path / "index.html").read_text()
 
 
+@pytest.mark.stores_passes
 def test_a_short_subset_of_the_tests_of_accelerate(tmp_path):
     files = [f"--test=accelerate/tests/test_{name}.py" for name in ("hooks", "offload", "optimizer")]
     result, _ = conformance_run(tmp_path, "--simulate", "mps", *files)
-    assert result.verdicts()[results.Verdict.PASS] >= 15
+    assert_still_pass("accelerate-subset-mps", passed(result))
 
 
 @pytest.mark.slow
@@ -50,12 +56,10 @@ def test_share_leaves_one_file_in_the_time_given(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.stores_passes
 @pytest.mark.parametrize("profile", ["mps", "rocm", "mlu"])
-@pytest.mark.parametrize(
-    ("suite", "fewest"), [("runtime", 25), ("accelerate", 150), ("transformers", 100), ("architectures", 150)]
-)
-def test_a_whole_suite_has_no_unexpected_outcome(suite, fewest, profile, tmp_path):
+@pytest.mark.parametrize("suite", ["runtime", "accelerate", "transformers", "architectures"])
+def test_a_whole_suite_has_no_unexpected_outcome(suite, profile, tmp_path):
     result, _ = conformance_run(tmp_path, "--suite", suite, "--simulate", profile)
-    verdicts = result.verdicts()
-    assert verdicts[results.Verdict.PASS] + verdicts[results.Verdict.MENDED] >= fewest
-    assert not verdicts[results.Verdict.UNEXPECTED_PASS]
+    assert not result.verdicts()[results.Verdict.UNEXPECTED_PASS]
+    assert_still_pass(f"{suite}-{profile}", passed(result))
