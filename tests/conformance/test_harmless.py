@@ -3,14 +3,13 @@
 import contextlib
 import json
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
 from anydevice_conformance import results
-from anydevice_conformance.runner import catalogue
 from interpreters import run, run_code
+from stored_passes import assert_still_pass
 
 # Hooks on every module stand for a fix that does harm. They are in this process, and not in its twin.
 JUDGE_HARMFUL_HOOKS = """
@@ -26,6 +25,7 @@ JUDGE_HARMFUL_HOOKS = """
     from anydevice_conformance.suites.harmless._trial import Case
     from anydevice_conformance.suites.harmless._twin import Twin, TwinError
     from anydevice_conformance.suites.harmless._verdict import StockIsWrong, harm_in
+    from anydevice_simulator import parse
 
     device = torch.device("mps")
     twin = Twin(device, is_stock=True)
@@ -45,6 +45,11 @@ JUDGE_HARMFUL_HOOKS = """
                 weight.data.mul_(factor)
 
         return module.register_module_module_registration_hook(scale)
+
+
+    def double_if_unobserved(logits):
+        if not torch._C._len_torch_dispatch_stack():
+            logits.mul_(2)
 
 
     def judge(handle, feature="inference", **intended):
@@ -74,6 +79,10 @@ JUDGE_HARMFUL_HOOKS = """
         "a mask as index": judge(after_the_model(lambda logits: logits[logits > 0])),
         "synchronize": judge(after_the_model(lambda logits: torch.mps.synchronize())),
         "a product": judge(after_the_model(lambda logits: logits @ logits.mT)),
+        "Python calls": judge(after_the_model(lambda logits: [(lambda: None)() for _ in range(1000)])),
+        "calls within the simulator": judge(after_the_model(lambda logits: [*map(parse, ["mps"] * 1000)])),
+        "a large tensor": judge(after_the_model(lambda logits: logits.new_empty(2**24))),
+        "only outside a dispatch mode": judge(after_the_model(double_if_unobserved)),
         "empty_cache": judge(after_the_model(lambda logits: torch.mps.empty_cache())),
         "an intended read": judge(after_the_model(torch.Tensor.cpu), **one_read),
         "two reads for one": judge(after_the_model(lambda logits: (logits.cpu(), logits.cpu())), **one_read),
@@ -113,6 +122,10 @@ def judged():
         ("a mask as index", ["host syncs", "operator calls"]),
         ("synchronize", ["host syncs"]),
         ("a product", ["matmul shapes", "operator calls"]),
+        ("Python calls", ["Python calls"]),
+        ("calls within the simulator", []),
+        ("a large tensor", ["operator calls", "peak memory"]),
+        ("only outside a dispatch mode", ["values"]),
         ("empty_cache", ["cache flushes"]),
         ("an intended read", []),
         ("two reads for one", ["host syncs", "operator calls"]),
@@ -140,26 +153,6 @@ def test_a_twin_ends_with_its_worker(judged):
             time.sleep(0.1)
 
 
-def test_a_quick_selection_finds_no_harm(tmp_path):
-    cases = [
-        "training-bert-padded-short",
-        "generate-llama-padded-short",
-        "position_ids-llama-padded-short",
-        "two_segments-bert-full-short",
-        "checkpointed_dropout-gpt2-full-short",
-        "forward_mode-sdpa-full-long",
-        "dill_from_main-llama-full-short",
-        "pre_hooks-mistral-padded-long",
-    ]
-    # Without the command, whose CPU and stock lanes would only start and skip.
-    [part] = catalogue.prepare("harmless", {}, " or ".join(f"test_no_harm[{case}]" for case in cases), ())
-    settings = Path(catalogue.__file__).with_name("pytest.ini")
-    variables = {"ANYDEVICE_CONFORMANCE_DEVICE": "mps", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    arguments = ("-c", settings, "-v", *part.pytest_arguments())
-    printed = run("-m", "pytest", *arguments, simulate="mps", cwd=tmp_path, **variables).stdout
-    assert f"{len(cases)} passed" in printed
-
-
 def harmless(folder, profile, *arguments, **variables):
     """The outcomes of the patched run, by the name of the case. The command must find no failure."""
     command = ("conformance", "run", "--suite", "harmless", "--simulate", profile, "--out", folder)
@@ -169,14 +162,14 @@ def harmless(folder, profile, *arguments, **variables):
 
 
 @pytest.mark.slow
+@pytest.mark.stores_passes
 @pytest.mark.parametrize("profile", ["mps", "rocm", "mlu"])
+@pytest.mark.timeout(1800)
 def test_the_whole_suite_finds_no_harm(profile, tmp_path):
     outcomes = harmless(tmp_path, profile)
     # A case that stock fails is skipped, so a program with a mistake in it would never be heard of.
     passed = [name for name, status in outcomes.items() if status is results.Status.PASS]
-    assert len(passed) >= 0.8 * len(outcomes) > 200
-    features = [{name.partition("[")[2].partition("-")[0] for name in names} for names in (outcomes, passed)]
-    assert features[0] - features[1] == {"bert_base"}
+    assert_still_pass(f"harmless-{profile}", passed)
 
 
 @pytest.mark.slow

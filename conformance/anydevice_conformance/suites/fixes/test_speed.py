@@ -12,7 +12,8 @@ import transformers
 from packaging.version import Version
 
 from .._agreement import CPU, assert_agrees
-from ..harmless._meter import Meter
+from ..harmless._host import HostMeter
+from ..harmless._meter import Costs, Meter
 from . import _tiny
 
 
@@ -115,11 +116,11 @@ def test_graphs_are_dropped_only_when_shapes_pile_up(
     trainer = _tiny.trainer(model, device, tmp_path, max_steps=steps, per_device_train_batch_size=1)
     rows = [_tiny.tokens(1, 2 + (step if is_varied else step % 8))[0] for step in range(steps)]
     trainer.train_dataset = [{"input_ids": row, "labels": row} for row in rows]
-    meter = Meter(device)
+    costs = Costs()
 
     class Counting(transformers.TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, *arguments: Any, **options: Any) -> None:
-            self.counting = meter.runtime_calls()
+            self.counting = HostMeter(device, costs).watching()
             self.counting.__enter__()
 
         def on_train_end(self, *arguments: Any, **options: Any) -> None:
@@ -127,4 +128,4 @@ def test_graphs_are_dropped_only_when_shapes_pile_up(
 
     trainer.add_callback(Counting())
     trainer.train()
-    assert meter.costs.cache_flushes == is_varied
+    assert costs.cache_flushes == is_varied

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from ._families import FAMILIES
 from ._trial import Case, Trial, Values
-from .programs import derivatives, everyday, introspection, neighbours, tracing
+from .programs import derivatives, edits, everyday, introspection, neighbours, quantized, remote, tracing
 
 _ALL = tuple(FAMILIES)
 _FEW = ("sdpa", "bert", "llama")
@@ -27,6 +27,8 @@ class Feature:
     paddings: Sequence[bool] = (False, True)
     # How far results may lie apart, as a share of their norm, where other operators gave them.
     tolerance: float = 1e-4
+    # Python calls and memory are measured in a second run.
+    runs_twice: bool = True
 
     @property
     def name(self) -> str:
@@ -47,7 +49,8 @@ _TABLE = (
     Feature(everyday.generate, _GENERATING, ("llama", "mistral")),
     Feature(everyday.beam_search, ("llama",)),
     Feature(everyday.position_ids, ("bert", "gpt2", "llama", "mistral"), ("llama",)),
-    Feature(everyday.two_segments, ("bert", "modernbert"), ("bert",)),
+    Feature(everyday.two_segments, ("llama", "gpt2", "bert", "modernbert"), ("bert",)),
+    Feature(everyday.repeated_positions, ("llama", "mistral")),
     Feature(everyday.own_mask, ("llama",)),
     Feature(everyday.autocast, (*_FEW, "gemma2_eager"), ("llama",), tolerance=2e-2),
     Feature(everyday.checkpointing, _FEW, ("sdpa",)),
@@ -82,12 +85,29 @@ _TABLE = (
     Feature(introspection.pre_hooks, ("bert", "llama", "gemma2_eager"), ("llama", "mistral")),
     Feature(introspection.output_attentions, _EAGER),
     Feature(introspection.saved_tensor_hooks, ("sdpa", "llama")),
+    Feature(edits.edited_mask, ("t5", "llama"), paddings=[False]),
+    Feature(edits.wrapped_forward, ("llama", "mistral"), paddings=[False]),
+    Feature(edits.replaced_rotation, ("llama",)),
+    Feature(edits.kept_gradients, ("llama", "sdpa")),
+    Feature(edits.copied_mask, (), ("llama",), ("llama",), paddings=[True]),
     Feature(neighbours.lora, ("llama",)),
+    Feature(quantized.cpu_inputs_in_4_bits, ("llama",), paddings=[False], tolerance=2e-2),
+    # These make their own models.
     *(
         Feature(program, ("sdpa",), paddings=[False])
-        for program in (neighbours.remote_code, neighbours.denoising, neighbours.diffusion_transformers)
+        for program in (
+            edits.overwritten_norm_input,
+            remote.remote_code,
+            remote.remote_mps_branch,
+            remote.remote_unused_cuda_call,
+            remote.float64_writes,
+            quantized.fp8_that_fits,
+            quantized.mxfp4_that_fits,
+            neighbours.denoising,
+            neighbours.diffusion_transformers,
+        )
     ),
-    Feature(everyday.bert_base, ()),
+    Feature(everyday.bert_base, (), runs_twice=False),
 )
 FEATURES = {feature.name: feature for feature in _TABLE}
 CASES = [

@@ -9,8 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._meter import Costs
+from ._meter import PRODUCTS, Costs
 from ._trial import Values
+
+# A wrapper costs a few calls even where it changes nothing, and a program in plain torch makes few itself.
+_CALLS_FACTOR, _SPARE_CALLS = 1.1, 300
+# Where a device's matrix products have a fault, a fix looks at each one.
+_SPARE_CALLS_A_PRODUCT = 3
+# A wrapper may hold its arguments a little longer, and an allocator rounds each block up.
+_PEAK_FACTOR, _SPARE_BYTES = 1.05, 2**14
 
 
 def in_values(found: Values, wanted: Values, tolerance: float) -> list[str]:
@@ -37,11 +44,19 @@ def in_costs(found: Costs, wanted: Costs) -> list[str]:
             Counter(empty_cache=wanted.cache_flushes),
         ),
     )
-    return [
-        f"{measure}: {ours.total()} against {theirs.total()}, by {dict((ours - theirs).most_common(8))}"
-        for measure, ours, theirs in measures
-        if ours.total() > theirs.total()
+    dearer = [
+        _excess(measure, ours, theirs) for measure, ours, theirs in measures if ours.total() > theirs.total()
     ]
+    spare_calls = _SPARE_CALLS + _SPARE_CALLS_A_PRODUCT * sum(wanted.operators[name] for name in PRODUCTS)
+    if found.python_calls.total() > wanted.python_calls.total() * _CALLS_FACTOR + spare_calls:
+        dearer.append(_excess("Python calls", found.python_calls, wanted.python_calls))
+    if found.peak_bytes > wanted.peak_bytes * _PEAK_FACTOR + _SPARE_BYTES:
+        dearer.append(f"peak memory: {found.peak_bytes:,} bytes against {wanted.peak_bytes:,}")
+    return dearer
+
+
+def _excess(measure: str, ours: Counter[str], theirs: Counter[str]) -> str:
+    return f"{measure}: {ours.total()} against {theirs.total()}, by {dict((ours - theirs).most_common(8))}"
 
 
 def _outline(value: Any) -> Any:

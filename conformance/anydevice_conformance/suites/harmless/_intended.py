@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.metadata
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ class Intended:
     # At most this many calls more than stock, of each operator named.
     more_operators: Mapping[str, int] = dataclasses.field(default_factory=dict)
     more_syncs: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    more_python_calls: int = 0
     # Where stock's values are wrong: the fields that turn the case into one that stock gets right.
     values_of: Mapping[str, Any] | None = None
     values_of_cpu: bool = False
@@ -31,8 +33,13 @@ class Intended:
     def deducted_from(self, patched: Costs, stock: Costs) -> Costs:
         operators = (patched.operators - stock.operators) & Counter(self.more_operators)
         syncs = (patched.syncs - stock.syncs) & Counter(self.more_syncs)
+        excess_calls = (patched.python_calls - stock.python_calls).elements()
+        calls = Counter(itertools.islice(excess_calls, self.more_python_calls))
         return dataclasses.replace(
-            patched, operators=patched.operators - operators, syncs=patched.syncs - syncs
+            patched,
+            operators=patched.operators - operators,
+            syncs=patched.syncs - syncs,
+            python_calls=patched.python_calls - calls,
         )
 
 
@@ -53,6 +60,18 @@ def _ignores_its_cap(case: Case, device: torch.device) -> bool:
     return case.family == "low_cap" and _is_transformers_4()
 
 
+def _leaves_4_bits_on_the_cpu(case: Case, device: torch.device) -> bool:
+    return case.feature == "cpu_inputs_in_4_bits" and device.type != "cuda"
+
+
+def _counts_tokens_for_experts(case: Case, device: torch.device) -> bool:
+    return device.type == "mps" and (case.family == "gpt_oss" or case.feature == "mxfp4_that_fits")
+
+
+def _rounds_float64(case: Case, device: torch.device) -> bool:
+    return case.feature == "float64_writes" and device.type != "cuda"
+
+
 def _gives_positions_alone(case: Case, device: torch.device) -> bool:
     return case.feature == "position_ids" and not case.is_padded
 
@@ -64,6 +83,8 @@ def _compiles_with_positions(case: Case, device: torch.device) -> bool:
 _ONE_READ = {"_to_copy": 1}
 _FINDING_SAMPLES = {"detach": 1, "sample_numbers": 1, "select": 1, "amax": 1, "add": 1}
 _MASKING_SAMPLES = {"index": 2, "view": 4, "eq": 1, "bitwise_and": 1}
+# No case calls a layer of experts more than eight times.
+_COUNTING = dict.fromkeys(("_to_copy", "arange", "unsqueeze", "eq", "sum"), 8)
 INTENDED = (
     # Whether samples are packed shows only in the values of the position ids.
     Intended("packed-samples", _gives_positions_alone, more_operators=_ONE_READ, more_syncs=_ONE_READ),
@@ -72,6 +93,9 @@ INTENDED = (
     Intended("checkpoint-rng", _loses_its_generator, values_of={"feature": "dropout"}),
     Intended("rotary-autocast", _rotates_in_half_precision, values_of_cpu=True),
     Intended("sdpa-softcap", _ignores_its_cap, values_of={"family": "low_cap_eager"}, does_more_work=True),
+    Intended("experts-counting", _counts_tokens_for_experts, _COUNTING, more_python_calls=800),
+    Intended("float64-on-cpu", _rounds_float64, does_more_work=True),
+    Intended("quantized-load-device", _leaves_4_bits_on_the_cpu, values_of_cpu=True, does_more_work=True),
 )
 
 

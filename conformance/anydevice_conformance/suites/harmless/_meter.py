@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import cProfile
 import dataclasses
-import inspect
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-_PRODUCTS = frozenset({"addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "linear", "matmul", "mm", "mv"})
-_FLUSHES = ("empty_cache", "clear_graph_cache")
+PRODUCTS = frozenset({"addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "linear", "matmul", "mm", "mv"})
 _COPIES = frozenset({"_to_copy", "copy_", "to"})
 _INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
 _READS_VALUES = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
@@ -30,6 +24,8 @@ class Costs:
     # MPS compiles a graph for each shape, and drops them all when its cache is emptied.
     matmul_shapes: set[str] = dataclasses.field(default_factory=set)
     cache_flushes: int = 0
+    python_calls: Counter[str] = dataclasses.field(default_factory=Counter, compare=False)
+    peak_bytes: int = dataclasses.field(default=0, compare=False)
 
 
 class Meter(TorchDispatchMode):
@@ -57,30 +53,12 @@ class Meter(TorchDispatchMode):
         # What is left asks about shapes or kernels, and gives the device no work.
         if is_sync or outputs or func._schema.is_mutable:
             self.costs.operators[name] += 1
-        if name in _PRODUCTS:
+        if name in PRODUCTS:
             self.costs.matmul_shapes.add(f"{name}{[tuple(factor.shape) for factor in inputs]}")
         elif name == "_grouped_mm" and _loops_over_groups(self._device_type) and len(inputs) == 3:
             sizes = inputs[2].cpu().diff(prepend=torch.zeros(1, device="cpu")).tolist()
             self.costs.matmul_shapes |= {f"mm{[size, inputs[1].shape[-2:]]}" for size in sizes if size}
         return result
-
-    @contextlib.contextmanager
-    def runtime_calls(self) -> Iterator[None]:
-        """Emptying the cache and waiting for the device are no operators, so Python's calls are counted."""
-        with cProfile.Profile(subcalls=False, builtins=False) as profile:
-            yield
-        runtimes = (torch.get_device_module(self._device_type), getattr(torch, "accelerator", None))
-        folders = {Path(inspect.getfile(runtime)).parent for runtime in runtimes if inspect.ismodule(runtime)}
-        for entry in profile.getstats():
-            code = entry.code
-            if isinstance(code, str) or code.co_name not in (*_FLUSHES, "synchronize"):
-                continue
-            if Path(code.co_filename).parent not in folders:
-                continue
-            if code.co_name in _FLUSHES:
-                self.costs.cache_flushes += entry.callcount
-            else:
-                self.costs.syncs["synchronize"] += entry.callcount
 
     def _is_on_device(self, tensor: Tensor) -> bool:
         return tensor.device.type == self._device_type

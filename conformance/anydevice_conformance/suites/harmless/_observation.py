@@ -30,17 +30,24 @@ class Observation:
 
 def observe(case: Case, device: torch.device) -> Observation:
     feature, trial = FEATURES[case.feature], Trial(case, device)
-    torch.manual_seed(0)
     try:
-        with _silence(), _leaving_no_state(), contextlib.ExitStack() as stack:
-            if feature.topic != "tracing":
-                stack.enter_context(trial.meter.runtime_calls())
-                stack.enter_context(trial.meter)
-            values = feature.program(trial)
-        return Observation({name: _on_host(value) for name, value in values.items()}, trial.meter.costs)
+        if feature.topic == "tracing":
+            return Observation(_run(trial, contextlib.nullcontext()), trial.meter.costs)
+        values = _run(trial, trial.meter)
+        if feature.runs_twice:  # the first run pays for imports and probes, and a fix may heed its mode
+            again = _run(trial, trial.host.watching())
+            values |= {f"{name} (second run)": value for name, value in again.items()}
+        return Observation(values, trial.meter.costs)
     except Exception as error:
         summary = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0][:200]
         return Observation({}, trial.meter.costs, f"{summary}\n{traceback.format_exc()}")
+
+
+def _run(trial: Trial, meter: contextlib.AbstractContextManager[Any]) -> Values:
+    torch.manual_seed(0)
+    with _silence(), _leaving_no_state(), meter:
+        values = FEATURES[trial.case.feature].program(trial)
+    return {name: _on_host(value) for name, value in values.items()}
 
 
 def _on_host(value: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _families
+from ._host import HostMeter
 from ._meter import Meter
 
 # Tensors, lists of them, and anything else that compares with `==`.
@@ -32,9 +33,11 @@ class Trial:
         self.family = _families.FAMILIES[case.family]
         self.size = _families.size_of(self.family, case.size)
         self.meter = Meter(device)
+        self.host = HostMeter(device, self.meter.costs)
 
     def model(self, **settings: Any) -> Any:
-        return _families.build(self.family, self.size, **settings).to(self.device).train()
+        with self.host.paused():
+            return _families.build(self.family, self.size, **settings).to(self.device).train()
 
     def batch(self) -> dict[str, Tensor]:
         inputs = _families.batch(self.family, self.size, self.case.is_padded)

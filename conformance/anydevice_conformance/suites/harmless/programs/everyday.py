@@ -56,7 +56,7 @@ def position_ids(trial: Trial) -> Values:
 
 
 def two_segments(trial: Trial) -> Values:
-    """A question and a passage, each numbered from zero, that are one sample and must see each other."""
+    """Two segments, each numbered from zero. Beside a mask they are one sample, and see each other."""
     inputs = trial.batch()
     inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
     question = trial.size.length // 8
@@ -66,6 +66,15 @@ def two_segments(trial: Trial) -> Values:
     with torch.no_grad():
         # Twice, since a model may be slowed only once for the sake of a notice.
         return {"logits": [model(**inputs)[0] for _ in range(2)]}
+
+
+def repeated_positions(trial: Trial) -> Values:
+    """A prefix whose tokens all have position zero. Beside a mask, the row is one sample."""
+    inputs = trial.batch()
+    inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
+    places = (torch.arange(trial.size.length) - trial.size.length // 2).clamp(min=0)
+    inputs["position_ids"] = places.repeat(trial.size.rows, 1).to(trial.device)
+    return step(trial.model(), inputs)
 
 
 def own_mask(trial: Trial) -> Values:

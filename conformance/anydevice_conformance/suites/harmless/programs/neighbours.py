@@ -1,40 +1,14 @@
-"""The libraries round transformers, and models with their own code."""
+"""The libraries round transformers."""
 
 from __future__ import annotations
 
 import importlib
-import tempfile
-from pathlib import Path
 
 import torch
 
 from ..._agreement import noise
 from ...diffusers import _small
-from ...fixes import _remote
 from .._trial import Trial, Values, step
-
-_TRIED_IMPORTS = """
-    try:
-        import triton
-        from xformers.ops import memory_efficient_attention
-    except ImportError:
-        memory_efficient_attention = None
-"""
-_WITH_FALLBACKS = """
-    x = x.to(x.device if torch.cuda.is_available() else self.scale.device) * self.scale
-    if x.is_cuda and memory_efficient_attention is not None:
-        return memory_efficient_attention(x, x, x)
-    with torch.autocast("cuda", torch.float16):
-        return (x @ x.mT).softmax(-1) @ x
-"""
-
-
-def remote_code(trial: Trial) -> Values:
-    with tempfile.TemporaryDirectory() as folder:
-        model = _remote.model(Path(folder), _TRIED_IMPORTS, _WITH_FALLBACKS).to(trial.device)
-    output = model(noise(2, 6, 8).to(trial.device))
-    output.sum().backward()
-    return {"output": output, "gradient": model.scale.grad}
 
 
 def lora(trial: Trial) -> Values:
