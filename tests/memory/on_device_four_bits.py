@@ -191,7 +191,9 @@ def test_nothing_expanded_is_kept_for_the_backward_pass(tmp_path):
     loss.backward()
 
 
-@pytest.mark.parametrize("targets", [pytest.param(["q_proj", "v_proj"], marks=pytest.mark.slow), "all-linear"])
+@pytest.mark.parametrize(
+    "targets", [pytest.param(["q_proj", "v_proj"], marks=pytest.mark.slow), "all-linear"]
+)
 def test_lora_trains_saves_and_merges_as_on_whole_experts(base, tmp_path, targets):
     def tuned(model):
         torch.manual_seed(0)
