@@ -15,7 +15,7 @@ from . import _tiny
 
 LENGTH = 600
 _WIDTHS = {"vocab_size": _tiny.VOCABULARY, "hidden_size": 32, "num_hidden_layers": 1, "use_cache": False}
-_MODELS = {
+_MODELS: dict[str, dict[str, Any]] = {
     "qwen3_next": {
         "linear_num_key_heads": 1,
         "linear_key_head_dim": 128,

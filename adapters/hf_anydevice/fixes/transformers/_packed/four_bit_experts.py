@@ -21,6 +21,7 @@ class FourBitExperts:
 
     def __init__(self, model: Module, quantizer: Any) -> None:
         settings, self._model = quantizer.quantization_config, model
+        kind = settings.bnb_4bit_quant_type, settings.bnb_4bit_use_double_quant
         self.formats: dict[str, FourBits] = {}
         self._matrices: dict[str, Matrix] = {}
         for path, layer in model.named_modules():
@@ -28,8 +29,7 @@ class FourBitExperts:
             is_even = all(stack.ndim == 3 and stack.shape[2] % 2 == 0 for stack in stacks.values())
             if stacks and is_even and not _is_skipped(path, list(stacks), quantizer.modules_to_not_convert):
                 for name, stack in stacks.items():
-                    kind = settings.bnb_4bit_quant_type, settings.bnb_4bit_use_double_quant
-                    self.formats[name] = FourBits(*stack.shape[1:], *kind)
+                    self.formats[name] = FourBits(stack.shape[1], stack.shape[2], *kind)
 
     def expanded_bytes(self) -> int:
         return sum(self._model.get_parameter(name).nbytes for name in self.formats)
@@ -40,7 +40,7 @@ class FourBitExperts:
             return weights
         layer = self._model.get_submodule(name.rpartition(".")[0])
         stored = self.formats[name].quantize_stack(name, _by_row(layer, weights))
-        self._matrices[name] = matrix = Matrix(stored, weights, layer.is_transposed, _BUDGET)
+        self._matrices[name] = matrix = Matrix(stored, weights, bool(layer.is_transposed), _BUDGET)
         for buffer, entry in stored.entries():
             setattr(matrix, buffer, entry.read().view(as_integers(entry.dtype)))
         matrix.sample = Parameter(weights.new_zeros(1), requires_grad=False)
