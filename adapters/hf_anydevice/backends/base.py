@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -17,6 +18,17 @@ class Memory(NamedTuple):
 
     free: int
     total: int
+
+
+class Hardware(NamedTuple):
+    """What decides, beside torch's release, which kernels a card runs."""
+
+    # Such as "M2 Max" or "gfx1100".
+    chip: str
+    # The release of macOS or of ROCm. Empty where the device has no such thing.
+    system: str = ""
+    # Whatever else tells one driver from another.
+    driver: str = ""
 
 
 class Backend:
@@ -58,9 +70,9 @@ class Backend:
     pools_to_any_size = True
     # Whether torch's attention applies dropout to inputs that need no gradient.
     drops_attention_without_grad = True
-    # From so many terms in a sum, these products are wrong.
-    faulty_sum_length: int | None = None
-    faulty_products: tuple[str, ...] = ()
+    # Whether the table of errata has rows for it, and the variables that make torch choose other kernels.
+    has_errata = False
+    kernel_variables: tuple[str, ...] = ()
 
     def is_present(self) -> bool:
         raise NotImplementedError
@@ -78,6 +90,17 @@ class Backend:
     def description(self) -> str:
         """The hardware's name."""
         return self.module.get_device_name()
+
+    def hardware(self, card: int) -> Hardware:
+        return Hardware(self.module.get_device_name(card))
+
+    def selected(self, card: int) -> AbstractContextManager[object]:
+        """Within it, questions that name no card are about this one."""
+        return self.module.device(card) if hasattr(self.module, "device") else nullcontext()
+
+    def is_recording_graph(self) -> bool:
+        """Whether kernels are being recorded for replay, so that nothing may wait for the device."""
+        return False
 
     def is_software_renderer(self) -> bool:
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any, Literal
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .._messages import warn_once
 from . import _opencl, _slot, probes
-from .base import Backend, Memory
+from .base import Backend, Hardware, Memory
 
 # What drivers that compute on the CPU call themselves.
 _SOFTWARE_RENDERERS = ("llvmpipe", "lavapipe", "swiftshader", "basic render", "software rasterizer")
@@ -26,9 +27,6 @@ class Generic(Backend):
 
     is_known_upstream = False
     converts_float8 = False
-    # Whether some of its kernels are known to be wrong. A fix has to know before a probe may run.
-    has_faulty_kernels = False
-    promotes_first_operand = True
     out_of_memory_texts: tuple[str, ...] = ("out of memory",)
 
     # Whether HF_ANYDEVICE_DEVICE names this backend, and the card that it names.
@@ -111,6 +109,12 @@ class Generic(Backend):
         if not self._has_card(0):
             return f"{self.device_type}, with no device"
         return self.card_name(self._card_in_use) or f"{self.device_type}:{self._card_in_use}"
+
+    def hardware(self, card: int) -> Hardware:
+        properties = self._ask("get_device_properties", card)
+        release = getattr(sys.modules.get(self.runtime or ""), "__version__", "")
+        driver = f"{self.runtime} {release}, driver {getattr(properties, 'driver_version', 'unknown')}"
+        return Hardware(self.card_name(card) or f"{self.device_type}:{card}", driver=driver)
 
     def synchronize(self) -> None:
         if hasattr(self.module, "synchronize"):
@@ -204,7 +208,7 @@ class Generic(Backend):
 class Vulkan(Generic):
     name = device_type = "vulkan"
     runtime = "torchvulkan"
-    promotes_first_operand = False
+    has_errata = True
     how_to_install = "Install it with `pip install torchvulkan`; it needs torch 2.10 or later."
     how_to_get_a_device = (
         "Install the GPU's Vulkan 1.3 driver (Debian and Ubuntu: `apt install mesa-vulkan-drivers`); "
@@ -220,7 +224,7 @@ class OpenCl(Generic):
         "https://github.com/artyom-beilis/pytorch_dlprim/releases, or build it there."
     )
     how_to_get_a_device = "Install the GPU's OpenCL driver; `clinfo --list` should then list it."
-    has_faulty_kernels = True
+    has_errata = True
     # The OpenCL bindings report a failed call by its name alone, or by its code.
     out_of_memory_texts = (
         *Generic.out_of_memory_texts,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import re
 import sys
 from typing import Literal
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._releases import has_reached, is_older
-from .base import Backend, Memory
+from .base import Backend, Hardware, Memory
 
 # With it came the answer to `_fused_sdp_choice`. That is no sign, since the CPU's kernel may answer it.
 _FUSED_BACKWARD = "aten::_scaled_dot_product_efficient_attention_backward"
@@ -19,22 +18,29 @@ _FUSED_BACKWARD = "aten::_scaled_dot_product_efficient_attention_backward"
 _HAS_INFERENCE_KERNEL = not is_older("torch", "2.13")
 _FUSED_HEAD_SIZES = (32, 64, 72, 80, 96, 128, 256)
 _BACKWARD_BYTES_A_SCORE = 3 * 4  # the weights and two gradients, in float32
-_FLAT_PRODUCTS = ("mm", "addmm", "linear", "linear_backward")
 # Apple's figures in GB/s, rounded, for the lowest of each kind of chip.
 _BANDWIDTHS = {"Ultra": 800, "Max": 300, "Pro": 150, "M1": 68, "": 100}
 _FIRST_TORCH_WITH = {torch.float16: "2.8", torch.bfloat16: "2.6"}  # float16 waited for its loss scaler
 
 
-def _may_be_m1_or_m2() -> bool:
-    """The system is asked, since torch would start Metal to answer."""
+def _chip() -> str:
+    """An older torch does not say, so the system is asked."""
+    if hasattr(torch.backends.mps, "get_name"):
+        return torch.backends.mps.get_name()
     name = ctypes.create_string_buffer(256)
     if sys.platform == "darwin":
         size = ctypes.c_size_t(len(name))
         ctypes.CDLL(None).sysctlbyname(
             b"machdep.cpu.brand_string", name, ctypes.byref(size), None, ctypes.c_size_t(0)
         )
-    generation = re.match(rb"Apple M(\d+)", name.value)
-    return generation is None or int(generation[1]) <= 2
+    return name.value.decode() or "Apple GPU"
+
+
+def _macos() -> str:
+    """torch is asked, since macOS gives a false number to a Python that was built for an older one."""
+    has_reached = torch.backends.mps.is_macos_or_newer
+    major = max((major for major in range(13, 64) if has_reached(major, 0)), default=12)
+    return f"{major}.{max((minor for minor in range(16) if has_reached(major, minor)), default=0)}"
 
 
 class Mps(Backend):
@@ -53,9 +59,8 @@ class Mps(Backend):
     # Read in each release's binary: to try them would start the driver.
     pools_to_any_size = has_reached("torch", "2.16")
     drops_attention_without_grad = is_older("torch", "2.5") or has_reached("torch", "2.16")
-    # pytorch/pytorch#195163. Trying it would prove nothing: it depends on what the memory held before.
-    faulty_sum_length = 32_767 if _may_be_m1_or_m2() else None
-    faulty_products = ("bmm", "baddbmm", *(_FLAT_PRODUCTS if torch.__version__ < "2.14" else ()))
+    has_errata = True
+    kernel_variables = ("PYTORCH_MPS_PREFER_METAL", "PYTORCH_MPS_FAST_MATH", "PYTORCH_ENABLE_MPS_FALLBACK")
 
     def is_present(self) -> bool:
         return torch.backends.mps.is_built()
@@ -64,7 +69,10 @@ class Mps(Backend):
         return torch.backends.mps.is_available()
 
     def description(self) -> str:
-        return torch.backends.mps.get_name() if hasattr(torch.backends.mps, "get_name") else "Apple GPU"
+        return _chip()
+
+    def hardware(self, card: int) -> Hardware:
+        return Hardware(_chip().removeprefix("Apple "), _macos())
 
     def card_count(self) -> int:
         return int(self.is_available())

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal, TypeVar
 
 import torch
@@ -95,15 +96,23 @@ def scales_loss(device: torch.device) -> bool:
     return _answer(unscale_and_update) is not None
 
 
-def _answer(attempt: Callable[[], _Answer]) -> _Answer | None:
-    """The result, or None if it fails. A warning that torch gives only once is saved for the user."""
+@contextlib.contextmanager
+def silently() -> Iterator[None]:
+    """No warning shows, and one that torch gives only once is still due to the user."""
     warned_always = torch.is_warn_always_enabled()
     torch.set_warn_always(True)
     try:
-        with warnings.catch_warnings(), unobserved():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            yield
+    finally:
+        torch.set_warn_always(warned_always)
+
+
+def _answer(attempt: Callable[[], _Answer]) -> _Answer | None:
+    """None if it fails."""
+    try:
+        with silently(), unobserved():
             return attempt()
     except _REFUSALS:
         return None
-    finally:
-        torch.set_warn_always(warned_always)

@@ -14,12 +14,7 @@ from torch.utils._pytree import tree_map
 from .._messages import warn_once
 from ..backends import Backend
 from . import schemas
-
-_SERVE_EVERY_DEVICE = (
-    "CompositeImplicitAutograd",
-    "CompositeExplicitAutograd",
-    "CompositeExplicitAutogradNonFunctional",
-)
+from .kernels import FORMULAS
 
 # Each is told the operator's name and the seconds that it took. The profiler listens here.
 observers: list[Callable[[str, float], None]] = []
@@ -28,7 +23,7 @@ observers: list[Callable[[str, float], None]] = []
 def operators_without_kernel(key: str) -> list[str]:
     """Asks the dispatcher, so the answer is right for whichever torch is installed."""
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
-    missing = set(registered("CPU")).difference(*map(registered, (key, *_SERVE_EVERY_DEVICE)))
+    missing = set(registered("CPU")).difference(*map(registered, (key, *FORMULAS)))
     names = (name.removeprefix("aten::") for name in missing if name.startswith("aten::"))
     return [name for name in names if not schemas.returns_view(name)]
 
@@ -36,6 +31,12 @@ def operators_without_kernel(key: str) -> list[str]:
 @contextlib.contextmanager
 def noted(name: str, why: str) -> Iterator[None]:
     warn_once(f"{name} {why}, so it runs on the CPU, which costs a copy each way.")
+    with timed(name):
+        yield
+
+
+@contextlib.contextmanager
+def timed(name: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
     for observer in observers:
@@ -84,3 +85,9 @@ def call_on_cpu(operator: Any, backend: Backend, arguments: tuple[Any, ...], opt
 def _card_of(arguments: Any, backend: Backend) -> torch.device:
     devices = (tensor.device for tensor in schemas.tensors_in(arguments))
     return next(filter(backend.owns, devices), torch.device(backend.device_type))
+
+
+def on_cpu(operator: Any, backend: Backend, /, *arguments: Any, **options: Any) -> Any:
+    """For a caller that has told the user why."""
+    with timed(operator.overloadpacket.__name__):
+        return call_on_cpu(operator, backend, arguments, options)

@@ -8,6 +8,13 @@ from typing import Any
 
 from ..patching import Patcher
 
+# The keys of kernels that are written in terms of other operators, and so serve every device.
+FORMULAS = (
+    "CompositeExplicitAutogradNonFunctional",
+    "CompositeExplicitAutograd",
+    "CompositeImplicitAutograd",
+)
+
 
 def kernel_library(torch: Any, patch: Patcher, namespace: str = "aten") -> Any:
     library = torch.library.Library(namespace, "IMPL")
@@ -29,7 +36,7 @@ def override(library: Any, operator: Any, kernel: Any, key: str, **options: Any)
 def stock_kernel(operator: Any, key: str) -> Callable[..., Any] | None:
     """The kernel that is there now, to call after it is overridden. It takes the dispatch keys first.
 
-    An older torch cannot hand one out. There only an operator that is made of its `out=` form has one.
+    An older torch cannot hand one out. There only an operator that is written in terms of others has one.
     """
     import torch
 
@@ -37,7 +44,8 @@ def stock_kernel(operator: Any, key: str) -> Callable[..., Any] | None:
 
     if hasattr(torch.library, "get_kernel"):
         return torch.library.get_kernel(operator, key).call_boxed
-    if not has_kernel(operator, by_out_form := "CompositeExplicitAutogradNonFunctional"):
+    found = next((formula for formula in FORMULAS if has_kernel(operator, formula)), None)
+    if found is None or (has_kernel(operator, key) and not key.startswith("Autograd")):
         return None
-    formula = getattr(torch._C.DispatchKey, by_out_form)
+    formula = getattr(torch._C.DispatchKey, found)
     return lambda _, *arguments, **options: operator._op_dk(formula, *arguments, **options)

@@ -50,3 +50,20 @@ def written(operator: Any, given: dict[str, Any]) -> list[str]:
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [value for value in tree_leaves(tree) if isinstance(value, Tensor)]
+
+
+def other_forms(operator: Any) -> list[Any]:
+    """The in-place and `out=` overloads that compute what this one does."""
+    namespace, _, name = operator._schema.name.partition("::")
+    packets = (getattr(getattr(torch.ops, namespace), packet, None) for packet in (name, f"{name}_"))
+    overloads = (getattr(packet, form) for packet in packets if packet for form in packet.overloads())
+    return [form for form in overloads if form is not operator and _inputs(form) == _inputs(operator)]
+
+
+def outputs(operator: Any) -> list[str]:
+    """The names under which an `out=` form takes the tensors that it fills."""
+    return [parameter.name for parameter in operator._schema.arguments if parameter.is_out]
+
+
+def _inputs(operator: Any) -> list[tuple[str, str]]:
+    return [(given.name, str(given.type)) for given in operator._schema.arguments if not given.is_out]

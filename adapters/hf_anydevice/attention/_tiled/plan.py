@@ -104,10 +104,6 @@ def choose_limits(q: Tensor, k: Tensor, band: Band, dtype: torch.dtype) -> Limit
     queries = query_count if queries >= query_count else _power_of_two_within(queries)
 
     keys = max(1, min(key_count, width + queries - 1, scores // (queries * group)))
-    if (backend := backends.for_device(q.device)) and (faulty := backend.faulty_sum_length):
-        # The forward pass sums over a tile's keys, and the backward pass over its queries too.
-        keys = _power_of_two_within(faulty) if keys >= faulty else keys
-        queries = _power_of_two_within((faulty - 1) // group) if queries * group >= faulty else queries
     heads_by_tile = scores // (queries * group * keys)
     heads_by_copies = slab_size // (max(query_count * group, key_count) * head_dim)
     slab_heads = _power_of_two_within(min(heads_by_tile, heads_by_copies))
