@@ -5,6 +5,7 @@ They prove logic, never a kernel's numerics or speed. Nothing here is public API
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import importlib.util
 import sys
@@ -48,7 +49,16 @@ def install(text: str) -> None:
     if torch.backends.cuda.is_built():
         importlib.import_module(f"{__name__}.cuda_build").hide_cuda()
     active = settings
-    importlib.import_module(f"{__name__}.profiles.{settings.profile}").install(settings)
+    profile = importlib.import_module(f"{__name__}.profiles.{settings.profile}")
+    if settings.has_faults:
+        from . import faults
+
+        chosen = faults.choose(settings)
+        # A profile must know them by id, to send calls to the kernels that have them.
+        profile.install(dataclasses.replace(settings, faults=tuple(fault.id for fault in chosen)))
+        faults.install(chosen, settings)
+    else:
+        profile.install(settings)
     if settings.corrupt:
         importlib.import_module(f"{__name__}.corruption").install(settings)
     if settings.autoload and settings.profile in stubs.PACKAGES:

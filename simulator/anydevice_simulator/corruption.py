@@ -15,10 +15,9 @@ from .settings import Corruption, Settings
 
 
 def install(settings: Settings) -> None:
-    key = {"mps": "MPS", "rocm": "CUDA"}.get(settings.profile, "PrivateUse1")
     for corruption in settings.corrupt:
         for operator in _overloads(corruption.operator):
-            native.replace(operator, functools.partial(_run, operator, corruption), key)
+            native.replace(operator, functools.partial(_run, operator, corruption), settings.dispatch_key)
 
 
 def _overloads(name: str) -> list[Any]:

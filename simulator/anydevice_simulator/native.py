@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,21 +17,33 @@ ops = torch.ops.anydevice_simulator
 atexit.register(ops.wait_for_autograd_threads)
 
 _library = torch.library.Library("aten", "IMPL")
+# By operator and dispatch key. Each takes the dispatch keys first.
+_written: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
-def register(kernels: dict[str, Callable[..., Any]], *keys: str) -> None:
+def register(kernels: dict[str, Callable[..., Any]], *keys: str, with_keyset: bool = False) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for key in keys:
             for name, kernel in kernels.items():
-                _library.impl(name, kernel, key)
+                _library.impl(name, kernel, key, with_keyset=with_keyset)
+                _written[name, key] = kernel if with_keyset else functools.partial(_without_keys, kernel)
 
 
-def replace(operator: Any, kernel: Callable[..., Any], key: str) -> None:
+def _without_keys(kernel: Callable[..., Any], keys: Any, /, *arguments: Any, **options: Any) -> Any:
+    return kernel(*arguments, **options)
+
+
+def written_in_python(operator: Any, key: str) -> Callable[..., Any] | None:
+    """The simulator's own kernel, if it has one in Python. It takes the dispatch keys first."""
+    return _written.get((operator.name().removeprefix("aten::"), key))
+
+
+def replace(operator: Any, kernel: Callable[..., Any], key: str, with_keyset: bool = False) -> None:
     """Also where a profile has registered a kernel, which torch would refuse."""
     name = operator.name().removeprefix("aten::")
     torch.library._impls.discard(f"aten/{name}/{key}")
-    register({name: kernel}, key)
+    register({name: kernel}, key, with_keyset=with_keyset)
 
 
 def with_kernel_for(key: str, namespace: str = "aten") -> set[str]:

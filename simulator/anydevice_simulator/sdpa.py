@@ -33,13 +33,15 @@ class Call(NamedTuple):
 
     @property
     def is_plain_batch(self) -> bool:
-        """What every fused kernel asks for: four dimensions, none empty, none broadcast."""
+        """What every fused kernel asks for."""
+        return self.is_batch and all(tensor.stride(-1) == 1 for tensor in self[:3])
+
+    @property
+    def is_batch(self) -> bool:
+        """Four dimensions, none empty, none broadcast."""
         query, key, value = self[:3]
         return (
-            all(
-                tensor.dim() == 4 and tensor.numel() and tensor.stride(-1) == 1
-                for tensor in (query, key, value)
-            )
+            all(tensor.dim() == 4 and tensor.numel() for tensor in (query, key, value))
             and key.shape[:3] == value.shape[:3]
             and query.shape[0] == key.shape[0]
             and (self.has_equal_heads or (self.enable_gqa and query.shape[1] % key.shape[1] == 0))

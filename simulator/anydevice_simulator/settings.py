@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from .errors import SimulatorError
@@ -28,23 +28,37 @@ class Settings:
     devices: int = 1
     missing: tuple[str, ...] = ()
     macos: tuple[int, int] = (15, 0)
+    chip: str = "m3"
     max_buffer: int | None = None
     masked_nan: bool = False
     causal_leak: bool = False
     m1: bool = False
     arch: str = "gfx1100"
+    rocm: tuple[int, int] = (7, 2)
     amdsmi: bool = True
     capability: tuple[int, int] = (5, 0)
     autoload: bool = True
     fp64: bool = False
     quirks: bool = False
     corrupt: tuple[Corruption, ...] = ()
+    faults: tuple[str, ...] = ()
+
+    @property
+    def has_faults(self) -> bool:
+        return bool(self.faults) or self.masked_nan or self.causal_leak or self.m1
+
+    @property
+    def dispatch_key(self) -> str:
+        return {"mps": "MPS", "rocm": "CUDA"}.get(self.profile, "PrivateUse1")
 
 
 _DEFAULT_MEMORY = {"mps": 16 * GIB, "rocm": 24 * GIB, "mlu": 48 * GIB, "ocl": 8 * GIB}
 _OPTIONS = {
-    "mps": ("memory", "max_buffer", "macos", "missing", "masked_nan", "causal_leak", "m1", "corrupt"),
-    "rocm": ("memory", "devices", "arch", "amdsmi", "corrupt"),
+    "mps": (
+        *("memory", "max_buffer", "macos", "chip", "missing", "faults"),
+        *("masked_nan", "causal_leak", "m1", "corrupt"),
+    ),
+    "rocm": ("memory", "devices", "arch", "rocm", "amdsmi", "faults", "corrupt"),
     "mlu": ("memory", "devices", "capability", "missing", "autoload", "corrupt"),
     "ocl": ("memory", "devices", "fp64", "quirks", "autoload", "corrupt"),
 }
@@ -88,6 +102,10 @@ def _corruptions(text: str) -> tuple[Corruption, ...]:
     return tuple(Corruption(name, kind or "scaled", int(above or 0)) for name, kind, above in parts)
 
 
+def _faults(text: str) -> tuple[str, ...]:
+    return tuple(_match(r"[\w/#.-]+", name)[0].replace("_", "-") for name in text.split("+"))
+
+
 _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "memory": (_size, "a size such as 256MiB or 16GB"),
     "max_buffer": (_size, "a size such as 64MiB"),
@@ -95,6 +113,12 @@ _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "missing": (_operators, "operator names such as cumsum+topk"),
     "corrupt": (_corruptions, "OPERATOR[:scaled|nan|row|unwritten][:SIZE], such as mm:row:512+gelu"),
     "macos": (_version, "a version such as 14.5"),
+    "rocm": (_version, "a version such as 7.1"),
+    "chip": (
+        lambda text: _match(r"(?:apple)?(m\d{1,2}(pro|max|ultra)?)", text)[1],
+        "a chip such as M1 or M4 Max",
+    ),
+    "faults": (_faults, "all, known, or ids such as cpu-scalar-offset,causal-mask-leaks"),
     "capability": (_version, "a version such as 3.0 or 5.0"),
     "arch": (lambda text: _match(r"gfx\d{1,2}[0-9a-f]{2}(:\S+)?", text)[0], "a target such as gfx1030"),
     **dict.fromkeys(
@@ -111,7 +135,7 @@ def parse(text: str) -> Settings:
             f"there is no simulator profile {profile!r}. Choose from: {', '.join(PROFILES)}."
         )
     values: dict[str, Any] = {}
-    for pair in filter(None, pairs):
+    for pair in _with_lists_joined(filter(None, pairs)):
         key, _, value = pair.partition("=")
         if key not in _OPTIONS[profile]:
             raise SimulatorError(
@@ -124,4 +148,17 @@ def parse(text: str) -> Settings:
             values[key] = read(value)
         except ValueError:
             raise SimulatorError(f"cannot read {key}={value!r}. It takes {expected}.") from None
+    if values.get("m1"):
+        values.setdefault("chip", "m1")
     return Settings(profile, **{"memory": _DEFAULT_MEMORY[profile], **values})
+
+
+def _with_lists_joined(pairs: Iterable[str]) -> list[str]:
+    """Commas part the ids in `faults=one,two` as they part the options."""
+    joined: list[str] = []
+    for pair in pairs:
+        if "=" not in pair and joined and joined[-1].startswith("faults="):
+            joined[-1] += f"+{pair}"
+        else:
+            joined.append(pair)
+    return joined

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import itertools
 import os
+import re
 import time
 
 import torch
@@ -23,7 +24,7 @@ from .. import (
 )
 from ..native import assign, ops
 from ..settings import Settings
-from . import mps_attention, mps_products
+from . import mps_attention, mps_linear
 
 _NOT_IMPLEMENTED = routing.Absence(
     "The operator '{}' is not currently implemented for the MPS device. As a temporary fix, you can set the "
@@ -66,8 +67,8 @@ def install(settings: Settings) -> None:
         routing.route_formulas("MPS", {"rms_norm": _rms_norm})
     sparse.install("MPS")
     mps_attention.install(settings)
-    if settings.m1:
-        mps_products.install()
+    if settings.faults:
+        mps_linear.install()
     collectives.refuse(_NOT_IMPLEMENTED.message)
     storage.install("mps")
     generators.install("mps")
@@ -158,7 +159,7 @@ def _supply_bindings(settings: Settings) -> None:
         _mps_is_in_bad_fork=ops.forked_after_start,
         _mps_is_on_macos_or_newer=lambda *version: settings.macos >= version,
         _mps_has_mpp=lambda: False,
-        _mps_get_name=lambda: "Apple GPU (simulated)",
+        _mps_get_name=lambda: f"Apple {_chip_name(settings.chip)} (simulated)",
         _mps_get_core_count=lambda: 10,
         _mps_acquireEvent=lambda enable_timing: next(event_numbers),
         _mps_releaseEvent=lambda event: recorded_at.pop(event, None),
@@ -170,6 +171,10 @@ def _supply_bindings(settings: Settings) -> None:
     )
     assign(torch.mps, _is_in_bad_fork=ops.forked_after_start)
     torch.backends.mps.is_available.cache_clear()
+
+
+def _chip_name(chip: str) -> str:
+    return re.sub(r"(?<=\d)(?=\D)", " ", chip).title()
 
 
 def _supply_streams() -> None:

@@ -28,42 +28,31 @@ def install(settings: Settings) -> None:
             "_scaled_dot_product_efficient_attention_backward": _backward,
         }
         native.register(kernels, "MPS")
-    serve = _by_choice if releases.MPS_FUSES_TRAINING() else _by_need_of_gradients
-    leaks = settings.causal_leak and releases.MPS_FUSES_INFERENCE() and not releases.MPS_FUSES_TRAINING()
 
     def attend(*arguments: Any, **options: Any) -> Tensor:
         call = Call(*arguments, **options).checked()
-        call = _with_leaky_mask(call) if leaks else call
-        return _spoil_masked_rows(serve(call), call.attn_mask) if settings.masked_nan else serve(call)
+        if releases.MPS_FUSES_TRAINING():
+            return _by_choice(call)
+        return _by_need_of_gradients(call, is_faulty=bool(settings.faults))
 
     routing.route_formulas("MPS", {"scaled_dot_product_attention": attend})
 
 
-def _spoil_masked_rows(output: Tensor, mask: Tensor | None) -> Tensor:
-    """As on older torch (pytorch issue 156707): a query that may see no key gives NaN."""
-    if mask is None:
-        return output
-    hidden = ~mask if mask.dtype == torch.bool else mask == -torch.inf
-    # A product, so that the gradients are spoilt too, as a plain softmax would spoil them.
-    return output * torch.where(hidden.all(-1, keepdim=True), torch.nan, output.new_ones(()))
-
-
-def _with_leaky_mask(call: Call) -> Call:
-    """As before torch 2.13 (pytorch issue 195910): in half precision, four queries share a causal mask."""
-    if not call.is_causal or call.needs_grad or call.query.element_size() != 2:
-        return call
-    queries, keys = (torch.arange(part.shape[-2], device=part.device) for part in call[:2])
-    return call._replace(attn_mask=keys <= (queries[:, None] | 3), is_causal=False)
-
-
-def _by_need_of_gradients(call: Call) -> Tensor:
+def _by_need_of_gradients(call: Call, is_faulty: bool) -> Tensor:
     if call.needs_grad or not releases.MPS_FUSES_INFERENCE():
         return call.by_math()
     if call.dropout_p > 0:
         raise NotImplementedError("scaled_dot_product_attention for MPS does not support dropout.")
-    if call.is_plain_batch and call.query.shape[-1] in _INFERENCE_HEAD_DIMS:
+    if _is_tiled(call):
+        return call.fused(_call_forward_only)
+    # Metal's operator takes the other calls too. Only a fault can tell that from the math kernel.
+    if is_faulty and call.is_batch:
         return call.fused(_call_forward_only)
     return call.by_math()
+
+
+def _is_tiled(call: Call) -> bool:
+    return call.is_plain_batch and call.query.shape[-1] in _INFERENCE_HEAD_DIMS
 
 
 def _call_forward_only(*arguments: Any, scale: float | None) -> Any:
@@ -75,7 +64,11 @@ def _call_forward_only(*arguments: Any, scale: float | None) -> Any:
 
 def _forward_only(*arguments: Any, scale: float | None = None) -> tuple[Tensor, Tensor]:
     call = Call(*arguments)
+    # Its general path builds the scores.
+    shape = (*call.query.shape[:-1], call.key.shape[-2])
+    scores = None if _is_tiled(call) else call.query.new_empty(shape, dtype=torch.float32)
     output = _forward(*call[:4], False, 0.0, call.is_causal, scale=scale)[0]
+    del scores
     return output, output.new_empty(()).expand(*output.shape[:3], call.key.shape[2])
 
 

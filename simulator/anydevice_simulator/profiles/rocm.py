@@ -88,7 +88,8 @@ def install(settings: Settings) -> None:
     _supply_properties(settings, settings.arch.replace(true_arch, arch))
     _supply_data_parallel()
     assign(torch.cuda.nccl, version=lambda: (2, 27, 0))  # asked whenever a collective fails
-    assign(torch.version, hip="7.1.0", rocm="7.1.0", cuda=None)
+    version = f"{releases.text(settings.rocm)}.0"
+    assign(torch.version, hip=version, rocm=version, cuda=None)
 
 
 def _overridden_arch() -> str | None:
@@ -142,7 +143,7 @@ def _supply_bindings(settings: Settings, count: int) -> None:
         "canDeviceAccessPeer": lambda one, other: one != other,
         "hasPrimaryContext": lambda index: torch.cuda.is_initialized(),
         "getArchFlags": lambda: " ".join(_IN_THE_WHEEL),
-        "getCompiledVersion": lambda: 701,
+        "getCompiledVersion": lambda: 100 * settings.rocm[0] + settings.rocm[1],
         "synchronize": ops.synchronize,
         "getCurrentStream": lambda index: tuple(cards.stream(index).values()),
         "getDefaultStream": lambda index: tuple(cards.stream(index, default=True).values()),

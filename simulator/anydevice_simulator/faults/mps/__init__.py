@@ -1,0 +1,1 @@
+"""Faults of torch on Apple GPUs."""

@@ -1,0 +1,1 @@
+"""Faults of torch, and of the libraries beneath it, on AMD GPUs."""
