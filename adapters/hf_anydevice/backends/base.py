@@ -7,6 +7,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .._releases import is_older
+
+_HAS_GQA = not is_older("torch", "2.5")
+
 
 class Memory(NamedTuple):
     """Bytes on one card. What torch has cached but does not use counts as free."""
@@ -34,7 +38,7 @@ class Backend:
     fork_safe_variable: str | None = None
     # A GPU built into the processor: there is one, and its memory is the machine's.
     shares_host_memory = False
-    # The fixed part of each message. Any `torch.OutOfMemoryError` counts as well.
+    # Words that its out-of-memory errors hold. Any `torch.OutOfMemoryError` counts as well.
     out_of_memory_texts: tuple[str, ...] = ()
     pins_memory = True
     # Whether autocast exists for it at all. `why_no_autocast` answers for one dtype on this card.
@@ -49,7 +53,7 @@ class Backend:
     is_taken_for_cpu_in_autocast = False
     # Whether an operator without a kernel raises, where other runtimes run it on the CPU by themselves.
     raises_on_missing_operators = False
-    # Whether it builds and keeps a graph for each operator and shape, which also makes each call dear.
+    # Whether it builds and keeps a graph for each operator and shape, which also makes each call slow.
     compiles_each_shape = False
     pools_to_any_size = True
     # Whether torch's attention applies dropout to inputs that need no gradient.
@@ -91,7 +95,7 @@ class Backend:
         self.module.synchronize()
 
     def rng_states(self) -> list[Tensor] | None:
-        """One for each card, or None where a generator's state cannot be read."""
+        """The state of each card's generator, or None where it cannot be read."""
         return self.module.get_rng_state_all()
 
     def set_rng_state(self, state: Tensor, card: int) -> None:
@@ -105,10 +109,14 @@ class Backend:
         """What becomes of float64: a device that rounds it accepts the dtype and computes in float32."""
         return "true"
 
-    def has_sparse_tensors(self) -> bool:
-        """Starts no driver."""
+    def has_sparse_tensors(self, *operators: str) -> bool:
+        """With kernels for these operators: a device may hold them and not compute. Starts no driver."""
         key = "Sparse" + torch._C._dispatch_key_for_device(self.device_type)
-        return "aten::_coalesce" in torch._C._dispatch_get_registrations_for_dispatch_key(key)
+        registered = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+        return all(f"aten::{name}" in registered for name in ("_coalesce", *operators))
+
+    def has_fp8_hardware(self) -> bool:
+        return False
 
     def has_tf32(self) -> bool:
         return False
@@ -124,6 +132,10 @@ class Backend:
 
     def total_memory(self, device: torch.device) -> int | None:
         return self.module.get_device_properties(device).total_memory
+
+    def memory_bandwidth(self) -> float:
+        """Bytes a second, as the maker states it, or 0 if that is unknown."""
+        return 0
 
     def allocated_memory(self) -> int | None:
         return self.module.memory_allocated()
@@ -143,7 +155,7 @@ class Backend:
         self.module.empty_cache()
 
     def drop_graphs(self) -> None:
-        """Those of `compiles_each_shape`."""
+        """Frees the graphs that a device with `compiles_each_shape` has kept."""
         getattr(self.module, "clear_graph_cache", self.empty_cache)()
 
     def is_out_of_memory(self, error: BaseException) -> bool:
@@ -169,7 +181,7 @@ class Backend:
 def torch_fuses_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, causal: bool, gqa: bool
 ) -> bool:
-    if gqa and torch.__version__ < "2.5":
+    if gqa and not _HAS_GQA:
         return False
     choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, causal, **gqa_option(gqa))
     return choice not in (torch._C._SDPBackend.MATH.value, torch._C._SDPBackend.ERROR.value)

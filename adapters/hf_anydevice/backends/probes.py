@@ -1,4 +1,4 @@
-"""Finds out by trying what a plug-in does not say. Those that are given a device start its driver."""
+"""Finds out what a device can do by trying it. A function that is given a device starts its driver."""
 
 from __future__ import annotations
 
@@ -68,6 +68,17 @@ def multiplies(device: torch.device, dtype: torch.dtype) -> bool:
     return bool(_answer(square))
 
 
+@functools.cache
+def compiles(device: torch.device) -> bool:
+    """Whether `torch.compile` can make a kernel for the device."""
+    try:
+        with unobserved():
+            torch.compile(lambda values: values.sin() + 1)(torch.zeros(2, dtype=torch.float32, device=device))
+    except Exception:  # each missing compiler, header or backend fails in its own way
+        return False
+    return True
+
+
 def autocast_dtypes(device: torch.device) -> list[torch.dtype]:
     halves = (torch.float16, torch.bfloat16) if has_autocast() else ()
     return [dtype for dtype in halves if multiplies(device, dtype)]
@@ -85,7 +96,7 @@ def scales_loss(device: torch.device) -> bool:
 
 
 def _answer(attempt: Callable[[], _Answer]) -> _Answer | None:
-    """None if it fails. Silent: a warning that torch gives only once is still due to the user."""
+    """The result, or None if it fails. A warning that torch gives only once is saved for the user."""
     warned_always = torch.is_warn_always_enabled()
     torch.set_warn_always(True)
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -93,8 +94,19 @@ def test_a_script_that_counts_on_the_cpu_still_runs(
 ) -> None:
     if device.type == "cuda":
         pytest.skip("transformers itself chooses this device")
-    logits = _load(tmp_path, kind)(_tiny.tokens(2)).logits.detach()
-    _assert_near(logits, _logits(_load(tmp_path, kind, device_map="cpu")))
+    model, expected, tokens = _load(tmp_path, kind), _load(tmp_path, kind, device_map="cpu"), _tiny.tokens(2)
+    place = model.device
+    with torch.no_grad():
+        _assert_near(model(tokens).logits, _logits(expected))
+        embedded = model.get_input_embeddings()(tokens)
+        _assert_near(model(inputs_embeds=embedded).logits, _logits(expected))
+        _assert_near(model.model(tokens)[0], expected.model(tokens)[0])
+    for prompt in ({"input_ids": tokens}, {"inputs_embeds": embedded}):
+        assert model.generate(**prompt, max_new_tokens=2).device == _CPU
+    assert b"hf_anydevice" not in pickle.dumps(model)
+    loss = _with_lora(model)(tokens, labels=tokens).loss
+    loss.backward()
+    assert (loss.device, model.device) == (_CPU, place)
 
 
 @pytest.mark.fix("quantized-load-device", "quantized-load-refusal")
@@ -131,11 +143,14 @@ def test_qlora_trains_resumes_and_merges(
         return model
 
     model, expected = tuned(device, "whole"), tuned(_CPU, "cpu")
+    # This merge comes first. On a CPU with AVX512-BF16, bitsandbytes rearranges 4-bit weights in the first
+    # forward pass without gradients, and a later merge misreads them.
+    expected_merged = copy.deepcopy(expected).merge_and_unload()
     _assert_near(_logits(model), _logits(expected), 0.1)
     _assert_near(_logits(tuned(device, "resumed", tmp_path / "whole/checkpoint-2")), _logits(model), 1e-3)
     merged = model.merge_and_unload()
     assert merged.device == device
-    _assert_near(_logits(merged), _logits(expected.merge_and_unload()), 0.15)
+    _assert_near(_logits(merged), _logits(expected_merged), 0.15)
 
 
 @pytest.mark.fix("bitsandbytes-kernels", "bitsandbytes-without-binary")
@@ -168,18 +183,17 @@ def test_an_optimizers_state_moves_to_and_from_the_cpu(
 
 @pytest.mark.fix("bitsandbytes-uncompiled")
 def test_a_layer_does_not_try_the_compiler_at_every_call(device: torch.device, bitsandbytes: Any) -> None:
-    """The compiler is refused here, as it is on a device that it cannot serve."""
     attempts: list[None] = []
 
-    def refuse(*_: Any, **__: Any) -> None:
+    def counting(*graph_and_inputs: Any) -> Any:
         attempts.append(None)
-        raise RuntimeError("no compiler")
+        return torch._dynamo.lookup_backend("inductor")(*graph_and_inputs)
 
     layer = bitsandbytes.nn.Linear4bit(2048, 1100, quant_type="nf4")
     on_cpu, inputs = copy.deepcopy(layer).to("cpu"), torch.randn(2, 2048)
     layer = layer.to(device)
     torch._dynamo.reset_code_caches()  # what earlier checks compiled would serve this call
-    with torch.compiler.set_stance(force_backend=refuse):
+    with torch.compiler.set_stance(force_backend=counting):
         layer(inputs.to(device))
         at_first = len(attempts)
         result = layer(inputs.to(device))
