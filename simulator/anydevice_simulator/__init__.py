@@ -59,14 +59,20 @@ def install(text: str) -> None:
         faults.install(chosen, settings)
     else:
         profile.install(settings)
-    if settings.corrupt:
-        importlib.import_module(f"{__name__}.corruption").install(settings)
-    if settings.autoload and settings.profile in stubs.PACKAGES:
+    if settings.profile not in stubs.PACKAGES:
+        corrupt(settings)
+    elif settings.autoload:
         importlib.import_module(stubs.PACKAGES[settings.profile])
     print(
         f"hf-anydevice: the {settings.profile} device is simulated on the CPU; its speed means nothing.",
         file=sys.stderr,
     )
+
+
+def corrupt(settings: Settings) -> None:
+    """The last step in making a device, which for a plug-in comes with its import."""
+    if settings.corrupt:
+        importlib.import_module(f"{__name__}.corruption").install(settings)
 
 
 def _check_torch() -> None:

@@ -27,6 +27,8 @@ def register(kernels: dict[str, Callable[..., Any]], *keys: str, with_keyset: bo
         for key in keys:
             for name, kernel in kernels.items():
                 _library.impl(name, kernel, key, with_keyset=with_keyset)
+                # A real device's kernels are compiled in, so torch lets Python override them.
+                torch.library._impls.discard(f"aten/{name}/{key}")
                 _written[name, key] = kernel if with_keyset else functools.partial(_without_keys, kernel)
 
 
@@ -37,13 +39,6 @@ def _without_keys(kernel: Callable[..., Any], keys: Any, /, *arguments: Any, **o
 def written_in_python(operator: Any, key: str) -> Callable[..., Any] | None:
     """The simulator's own kernel, if it has one in Python. It takes the dispatch keys first."""
     return _written.get((operator.name().removeprefix("aten::"), key))
-
-
-def replace(operator: Any, kernel: Callable[..., Any], key: str, with_keyset: bool = False) -> None:
-    """Also where a profile has registered a kernel, which torch would refuse."""
-    name = operator.name().removeprefix("aten::")
-    torch.library._impls.discard(f"aten/{name}/{key}")
-    register({name: kernel}, key, with_keyset=with_keyset)
 
 
 def with_kernel_for(key: str, namespace: str = "aten") -> set[str]:

@@ -42,10 +42,15 @@ class Settings:
     quirks: bool = False
     corrupt: tuple[Corruption, ...] = ()
     faults: tuple[str, ...] = ()
+    shrink: int = 1
 
     @property
     def has_faults(self) -> bool:
         return bool(self.faults) or self.masked_nan or self.causal_leak or self.m1
+
+    def may_spoil(self, word: str) -> bool:
+        """Whether an operator with this word in its name may be wrong, so calls must reach its kernel."""
+        return self.has_faults or any(word in each.operator for each in self.corrupt)
 
     @property
     def dispatch_key(self) -> str:
@@ -55,10 +60,10 @@ class Settings:
 _DEFAULT_MEMORY = {"mps": 16 * GIB, "rocm": 24 * GIB, "mlu": 48 * GIB, "ocl": 8 * GIB}
 _OPTIONS = {
     "mps": (
-        *("memory", "max_buffer", "macos", "chip", "missing", "faults"),
+        *("memory", "max_buffer", "macos", "chip", "missing", "faults", "shrink"),
         *("masked_nan", "causal_leak", "m1", "corrupt"),
     ),
-    "rocm": ("memory", "devices", "arch", "rocm", "amdsmi", "faults", "corrupt"),
+    "rocm": ("memory", "devices", "arch", "rocm", "amdsmi", "faults", "shrink", "corrupt"),
     "mlu": ("memory", "devices", "capability", "missing", "autoload", "corrupt"),
     "ocl": ("memory", "devices", "fp64", "quirks", "autoload", "corrupt"),
 }
@@ -119,6 +124,7 @@ _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
         "a chip such as M1 or M4 Max",
     ),
     "faults": (_faults, "all, known, or ids such as cpu-scalar-offset,causal-mask-leaks"),
+    "shrink": (lambda text: int(_match(r"[1-9]\d{0,9}", text)[0]), "a whole number such as 65536"),
     "capability": (_version, "a version such as 3.0 or 5.0"),
     "arch": (lambda text: _match(r"gfx\d{1,2}[0-9a-f]{2}(:\S+)?", text)[0], "a target such as gfx1030"),
     **dict.fromkeys(

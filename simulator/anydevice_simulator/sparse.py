@@ -26,7 +26,7 @@ def install(key: str) -> None:
     runners = {name: _run_in_place if name in _WITHOUT_ARITHMETIC else _run_on_host for name in names}
     native.register({name: functools.partial(run, name) for name, run in runners.items()}, f"Sparse{key}")
     for name in operator_table.having(key) & {"_to_sparse", "_to_sparse.sparse_dim"}:
-        native.replace(_operator(name), functools.partial(_run_on_host, name), key)
+        native.register({name: functools.partial(_run_on_host, name)}, key)
 
 
 def _operator(name: str) -> Any:

@@ -23,4 +23,4 @@ def install(chosen: Sequence[Fault], settings: Settings) -> None:
         for name in fault.operators:
             by_operator[name].append(fault.act)
     for name, acts in by_operator.items():
-        kernels.lay_over(name, acts, settings.dispatch_key)
+        kernels.lay_over(name, acts, settings)

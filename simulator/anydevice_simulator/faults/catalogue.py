@@ -20,7 +20,7 @@ from .call import Act
 @dataclasses.dataclass(frozen=True)
 class Fault:
     id: str
-    # Numbers of issues and pull requests. A bare one is in pytorch/pytorch, and the others are `owner/repo#1`.
+    # Issues and pull requests: `owner/repo#1`, or a bare number for one in pytorch/pytorch.
     reports: tuple[str, ...]
     operators: tuple[str, ...]
     act: Act

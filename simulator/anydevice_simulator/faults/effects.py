@@ -13,6 +13,7 @@ from torch import Tensor
 from ..native import ops
 
 HALF = (torch.float16, torch.bfloat16)
+PAGE_FAULT = "Memory access fault by GPU node-1. Reason: Page not present or supervisor privilege."
 # Apart from the user's generators, so that a fault changes no random number.
 noise = torch.Generator("cpu").manual_seed(0)
 
@@ -52,9 +53,28 @@ def as_if_contiguous(tensor: Tensor) -> Tensor:
     return beside(tensor, seen.view(tensor.shape))
 
 
+def as_if_packed_by_pixel(images: Tensor) -> Tensor:
+    """What a kernel sees that takes channels-last images to have no gaps."""
+    return as_if_contiguous(images.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it fills a stretch of memory without gaps, in any order of dimensions."""
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
 def is_channels_last(tensor: Tensor) -> bool:
     """Also if it has gaps, as a slice of the channels has."""
-    return tensor.dim() == 4 and tensor.shape[1] > 1 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+    return tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    return any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def one_in(count: int) -> bool:
+    return not torch.randint(count, (), generator=noise, device="cpu")
 
 
 def abort(message: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Puts faults between the dispatcher and a device's kernels, where nothing that calls an operator avoids them."""
+"""Puts faults between the dispatcher and a device's kernels, where no caller can avoid them."""
 
 from __future__ import annotations
 
@@ -11,22 +11,25 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import native
+from ..settings import Settings
 from .call import Act, Call
 
 _FORMULAS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
-def lay_over(name: str, acts: Sequence[Act], key: str) -> None:
-    """`name` is an operator of aten, or `library::operator`. One that this torch or device lacks is skipped."""
-    for operator in _forms(name, key):
-        wrap(operator, acts, key)
+def lay_over(name: str, acts: Sequence[Act], settings: Settings) -> None:
+    """Over every form of this operator of aten. One that this torch or device lacks is skipped."""
+    for operator in forms_of([name, f"{name}_"], settings.dispatch_key):
+        wrap(operator, acts, settings)
 
 
-def wrap(operator: Any, acts: Sequence[Act], key: str) -> None:
+def wrap(operator: Any, acts: Sequence[Act], settings: Settings) -> None:
+    key = settings.dispatch_key
     parameters = operator._schema.arguments
     names = [parameter.name for parameter in parameters]
     defaults = {each.name: each.default_value for each in parameters if not each.kwarg_only}
     keywords = {each.name: each.default_value for each in parameters if each.kwarg_only}
+    written = [each.name for each in parameters if each.alias_info and each.alias_info.is_write]
     family = operator.overloadpacket.__name__.removesuffix("_")
     beneath = _kernel_of(operator, key)
 
@@ -40,18 +43,18 @@ def wrap(operator: Any, acts: Sequence[Act], key: str) -> None:
             torch._C._DisableAutocast(),
             torch._C.DisableTorchFunction(),
         ):
-            return Call(family, given, acts, functools.partial(sound, keys)).run()
+            return Call(family, given, acts, functools.partial(sound, keys), written, settings.shrink).run()
 
-    native.replace(operator, faulty, key, with_keyset=True)
+    native.register({operator.name().removeprefix("aten::"): faulty}, key, with_keyset=True)
 
 
 def _has_kernel(operator: Any, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
 
 
-def _forms(name: str, key: str) -> list[Any]:
+def forms_of(names: Sequence[str], key: str) -> list[Any]:
     """Those that reach a kernel of their own. torch makes the others by calling these."""
-    packets = [getattr(torch.ops.aten, each, None) for each in (name, f"{name}_")]
+    packets = [getattr(torch.ops.aten, each, None) for each in names]
     forms = [getattr(packet, overload) for packet in filter(None, packets) for overload in packet.overloads()]
     forms = [form for form in forms if torch._C._dispatch_has_kernel(form.name())]
     return [form for form in forms if _has_kernel(form, key)] or [

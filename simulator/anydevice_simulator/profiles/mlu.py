@@ -8,7 +8,7 @@ import os
 import torch
 from torch import Tensor
 
-from .. import accelerator_kernels, build, collectives, operator_table, routing, sdpa
+from .. import accelerator_kernels, build, collectives, corrupt, operator_table, routing, sdpa
 from ..native import ops
 from ..settings import Settings
 from ..visibility import visible_cards
@@ -55,6 +55,7 @@ def create_device(settings: Settings) -> None:
 
     sdpa.install("PrivateUse1", lambda call: call.suits_flash and fuses(call), fuses)
     collectives.install_cncl()
+    corrupt(settings)
 
 
 def _absence() -> routing.Absence:

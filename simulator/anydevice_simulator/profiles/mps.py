@@ -67,7 +67,7 @@ def install(settings: Settings) -> None:
         routing.route_formulas("MPS", {"rms_norm": _rms_norm})
     sparse.install("MPS")
     mps_attention.install(settings)
-    if settings.faults:
+    if settings.may_spoil("linear"):
         mps_linear.install()
     collectives.refuse(_NOT_IMPLEMENTED.message)
     storage.install("mps")

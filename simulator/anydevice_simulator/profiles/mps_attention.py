@@ -13,7 +13,7 @@ from ..sdpa import Call
 from ..settings import Settings
 
 aten = torch.ops.aten
-_INFERENCE_HEAD_DIMS = {32, 64, 72, 80, 96, 128, 256}
+INFERENCE_HEAD_DIMS = {32, 64, 72, 80, 96, 128, 256}
 # Alive at once in the fused backward: the weights, their gradient, and the gradient of the scores.
 _MATRICES_IN_BACKWARD = 3
 
@@ -28,12 +28,13 @@ def install(settings: Settings) -> None:
             "_scaled_dot_product_efficient_attention_backward": _backward,
         }
         native.register(kernels, "MPS")
+    is_faulty = settings.may_spoil("attention")
 
     def attend(*arguments: Any, **options: Any) -> Tensor:
         call = Call(*arguments, **options).checked()
         if releases.MPS_FUSES_TRAINING():
             return _by_choice(call)
-        return _by_need_of_gradients(call, is_faulty=bool(settings.faults))
+        return _by_need_of_gradients(call, is_faulty)
 
     routing.route_formulas("MPS", {"scaled_dot_product_attention": attend})
 
@@ -52,7 +53,7 @@ def _by_need_of_gradients(call: Call, is_faulty: bool) -> Tensor:
 
 
 def _is_tiled(call: Call) -> bool:
-    return call.is_plain_batch and call.query.shape[-1] in _INFERENCE_HEAD_DIMS
+    return call.is_plain_batch and call.query.shape[-1] in INFERENCE_HEAD_DIMS
 
 
 def _call_forward_only(*arguments: Any, scale: float | None) -> Any:
@@ -62,8 +63,10 @@ def _call_forward_only(*arguments: Any, scale: float | None) -> Any:
     )
 
 
-def _forward_only(*arguments: Any, scale: float | None = None) -> tuple[Tensor, Tensor]:
-    call = Call(*arguments)
+def _forward_only(
+    *arguments: Any, scale: float | None = None, enable_gqa: bool = False
+) -> tuple[Tensor, Tensor]:
+    call = Call(*arguments, enable_gqa=enable_gqa)
     # Its general path builds the scores.
     shape = (*call.query.shape[:-1], call.key.shape[-2])
     scores = None if _is_tiled(call) else call.query.new_empty(shape, dtype=torch.float32)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import routing
+from .. import corrupt, routing
 from ..accelerator_kernels import Kernels
 from ..native import ops
 from ..settings import Settings
@@ -84,6 +84,7 @@ def create_device(settings: Settings) -> None:
     present = {name + overload for overload, names in _KERNELS.items() for name in names.split()}
     kernels = _FAULTY_KERNELS | ({"fill_.Scalar": _fill, "zero_": _fill} if settings.quirks else {})
     routing.route("PrivateUse1", present | routing.CONVOLUTIONS, kernels, _FALLS_BACK)
+    corrupt(settings)
 
 
 def _operand(tensor: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ from .. import (
 from ..native import assign, ops
 from ..settings import Settings
 from ..visibility import visible_cards
+from . import rocm_rms_norm
 
 _FUSED = releases.ROCM_FUSED_CARDS()
 _FUSED_BY_FLAG = ["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153", "gfx1200"]
@@ -80,7 +81,9 @@ def install(settings: Settings) -> None:
     routing.route_all_but("CUDA", operator_table.lacking("CUDA"), accelerator_kernels.CUDA_KERNELS, None)
     routing.route_formulas("CUDA", accelerator_kernels.RECURRENT_FORMULAS)
     sparse.install("CUDA")
-    _install_attention(arch)
+    _install_attention(arch, takes_any_mask="attention-mask-of-other-dtype" in settings.faults)
+    if settings.may_spoil("rms_norm"):
+        rocm_rms_norm.install()
     collectives.install_nccl()
     storage.install("cuda")
     generators.install("cuda")
@@ -97,7 +100,7 @@ def _overridden_arch() -> str | None:
     return "gfx{}{:x}{:x}".format(*map(int, found.groups())) if found else None
 
 
-def _install_attention(arch: str) -> None:
+def _install_attention(arch: str, takes_any_mask: bool) -> None:
     @functools.cache  # the runtime reads the flag at its first choice of a kernel, and never again
     def has_kernels() -> bool:
         if arch not in _FUSED_BY_FLAG or not releases.ROCM_FUSES_BY_FLAG():
@@ -111,7 +114,7 @@ def _install_attention(arch: str) -> None:
 
     def efficient(call: sdpa.Call) -> bool:
         mask, dtype = call.attn_mask, call.query.dtype
-        takes_mask = mask is None or mask.dtype in (torch.bool, dtype)
+        takes_mask = mask is None or takes_any_mask or mask.dtype in (torch.bool, dtype)
         return has_kernels() and takes_mask and call.has_equal_heads and dtype in (*sdpa.HALF, torch.float32)
 
     sdpa.install("CUDA", lambda call: has_kernels() and call.suits_flash, efficient)

@@ -6,9 +6,32 @@ import torch
 
 from ..call import Call
 from ..catalogue import fault
-from ..effects import beside, host
+from ..effects import as_if_contiguous, beside, host
 
+_FILLS = "normal uniform bernoulli"
 _SHARE_OF_ZEROS = 3e-8
+
+
+@fault("165257 165267", _FILLS, torch="<2.10", system="<15")
+def strided_random_fill_unwritten(call: Call) -> None:
+    """Random fills leave a tensor that is not contiguous as it was."""
+    if call.written and not call.target.is_contiguous():
+        call.skip()
+
+
+@fault("147624 147740 147667", _FILLS, torch="<2.7")
+def random_repeats_past_four_dimensions(call: Call) -> None:
+    """Random fills repeat the same numbers along all but the last four dimensions."""
+    if call.written and call.target.dim() > 4 and call.target.numel():
+        drawn = call.result
+        drawn.copy_(drawn[(0,) * (drawn.dim() - 4)].clone())
+
+
+@fault("141515", "multinomial", torch="<2.7")
+def multinomial_ignores_strides(call: Call) -> None:
+    """`multinomial` reads its probabilities as if they were contiguous."""
+    if not call.self.is_contiguous():
+        call.change(self=as_if_contiguous(call.self).abs())
 
 
 @fault("192577 159103 192621", "exponential multinomial", torch="<2.14", probe=False)
