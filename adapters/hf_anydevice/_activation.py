@@ -109,9 +109,11 @@ class Activation:
             verifier.start()
 
     def _skipped(self) -> set[str]:
+        from ._catalogue import check_skipped
+
         names = self._registry().names
         try:
-            _variables.check_skipped_fixes(names)
+            check_skipped()
         except UsageError as error:
             warn_once(str(error))
         return _variables.skipped_fixes().intersection(names)

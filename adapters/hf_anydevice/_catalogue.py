@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from importlib.metadata import EntryPoint, entry_points
 
-from . import fixes
+from . import _variables, fixes
 from ._messages import warn_once
 from .patching import Fix
 
@@ -25,6 +26,17 @@ def catalogue() -> list[Fix]:
                 f"({type(error).__name__}: {error}). Upgrade or uninstall that package."
             )
     return list(known.values())
+
+
+def check_skipped() -> None:
+    """Raises a UsageError if HF_ANYDEVICE_SKIP holds a name that is neither a fix's nor an erratum's."""
+    fix_names = [fix.name for fix in catalogue()]
+    if _variables.skipped_fixes().difference(fix_names):
+        # The table needs torch, whose import comes back here. So that must be over before the table's begins.
+        importlib.import_module("torch")
+        from .errata.table import ERRATA
+
+        _variables.check_skipped_fixes(fix_names, [erratum.name for erratum in ERRATA])
 
 
 def _added_by(entry: EntryPoint, known: dict[str, Fix]) -> dict[str, Fix]:

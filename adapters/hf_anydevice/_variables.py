@@ -39,11 +39,11 @@ def operators_on_cpu() -> list[str]:
     return _read("HF_ANYDEVICE_ON_CPU").replace(",", " ").split()
 
 
-def check_skipped_fixes(known: Collection[str]) -> None:
-    if unknown := sorted(skipped_fixes().difference(known)):
+def check_skipped_fixes(fixes: Collection[str], errata: Collection[str]) -> None:
+    if unknown := sorted(skipped_fixes().difference(fixes, errata)):
         raise UsageError(
             f"HF_ANYDEVICE_SKIP names no such fix: {', '.join(unknown)}. "
-            f"The fixes are: {', '.join(sorted(known))}."
+            f"The fixes are: {', '.join(sorted(fixes))}. docs/errata.md lists the errata."
         )
 
 

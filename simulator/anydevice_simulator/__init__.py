@@ -6,9 +6,11 @@ They prove logic, never a kernel's numerics or speed. Nothing here is public API
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import importlib
 import importlib.util
 import sys
+from pathlib import Path
 
 from . import releases, stubs
 from .errors import SimulatorError
@@ -49,6 +51,7 @@ def install(text: str) -> None:
     if torch.backends.cuda.is_built():
         importlib.import_module(f"{__name__}.cuda_build").hide_cuda()
     active = settings
+    torch.version.git_version += f"+simulated.{_build_name(settings)}"
     profile = importlib.import_module(f"{__name__}.profiles.{settings.profile}")
     if settings.has_faults:
         from . import faults
@@ -73,6 +76,12 @@ def corrupt(settings: Settings) -> None:
     """The last step in making a device, which for a plug-in comes with its import."""
     if settings.corrupt:
         importlib.import_module(f"{__name__}.corruption").install(settings)
+
+
+def _build_name(settings: Settings) -> str:
+    """Each configuration has kernels of its own, so what a program has learnt of one must not serve another."""
+    sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".h", ".cpp"))
+    return hashlib.sha256(repr(settings).encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
 
 
 def _check_torch() -> None:

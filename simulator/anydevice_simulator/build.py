@@ -22,7 +22,8 @@ SOURCES = Path(__file__).with_name("csrc")
 
 def cached(name: str, inputs: bytes, make: Callable[[Path], None]) -> Path:
     """The file that `make` writes, made once for this torch and these inputs, whoever asks first."""
-    digest = hashlib.sha256(f"{torch.__version__} {torch.version.git_version}".encode() + inputs)
+    commit = torch.version.git_version.partition("+")[0]  # what follows names the simulated configuration
+    digest = hashlib.sha256(f"{torch.__version__} {commit}".encode() + inputs)
     path = platformdirs.user_cache_path("hf-anydevice") / "simulator" / f"{digest.hexdigest()[:16]}-{name}"
     if path.exists():
         return path

@@ -47,10 +47,10 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _import_libraries() -> None:
-    from .._catalogue import catalogue
+    from .._catalogue import catalogue, check_skipped
 
     fixes = catalogue()
-    _variables.check_skipped_fixes([fix.name for fix in fixes])
+    check_skipped()
     if importlib.util.find_spec("torch") is None:
         raise UsageError("torch is not installed. `hf-anydevice doctor` says which build suits this machine.")
     hf_anydevice.activate()

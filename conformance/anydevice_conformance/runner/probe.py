@@ -18,10 +18,11 @@ def _find() -> Device | None:
     import torch  # noqa: F401 (a simulated device appears with it)
 
     from hf_anydevice import _variables, backends
+    from hf_anydevice._catalogue import check_skipped
 
     chosen = _variables.chosen_device()
     try:
-        _variables.check_skipped_fixes([status.name for status in hf_anydevice.status()])
+        check_skipped()
         named = backends.named(chosen) if chosen else None
     except UsageError as error:  # elsewhere only a warning, but here it would test the wrong thing
         sys.exit(f"hf-anydevice: {error}")

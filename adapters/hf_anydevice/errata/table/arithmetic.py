@@ -119,7 +119,7 @@ ERRATA = [
         f"{TORCH}/issues/131736",
         fault="`softplus` of a permuted tensor, and its gradient, give zeros or shuffled values.",
         remedy="The tensor is made contiguous first.",
-        known=Known("<2.15"),
+        known=Known("<2.15", "<15"),
         mends=[Mend("softplus softplus_backward", has_strided_input, _elementwise_on_contiguous)],
         probe=_probe_softplus,
     ),

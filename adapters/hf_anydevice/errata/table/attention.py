@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, inf
-from torch.nn.functional import scaled_dot_product_attention as _attention
 
 from ..._modes import has_values, runs_eagerly
 from ...backends.base import gqa_option
@@ -16,6 +15,7 @@ from ..probing import agrees
 from ..row import Erratum, Known, Mend, When
 from ._common import HALVES, ROCM, TORCH, Limits, numbers, soil
 
+_attention = torch.ops.aten.scaled_dot_product_attention.default
 # Up to here Metal takes its kernels for decoding, and from so many keys the one with two passes.
 _FEW_QUERIES, _MANY_KEYS = 8, 1024
 _WIDEST_HEAD = 256

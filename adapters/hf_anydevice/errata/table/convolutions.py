@@ -193,6 +193,18 @@ ERRATA = [
         probe=_probe_volume,
     ),
     Erratum(
+        "channels-last-conv3d",
+        "mps",
+        f"{TORCH}/pull/141780",
+        fault="`conv3d` misreads a channels-last input, as in LTX-Video.",
+        remedy="The input is made contiguous first.",
+        known=Known(">=2.5,<2.6", ">=15"),
+        mends=[_forward(lambda call: call.inputs.dim() == 5 and has_channels_last(call.inputs), _on_plain_operands)],
+        probe=lambda device: functional.conv3d(
+            numbers(device, 1, 6, 6, 6, 4).permute(0, 4, 1, 2, 3), numbers(device, 4, 4, 3, 3, 3)
+        ),
+    ),
+    Erratum(
         "strided-convolution-weight",
         "mps",
         f"{TORCH}/issues/192212",

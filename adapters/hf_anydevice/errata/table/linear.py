@@ -43,8 +43,9 @@ def _probe_half_backward(device: torch.device) -> Tensor:
     return torch.ops.aten.linear_backward(grad, grad, weight, [True, False, False])[0]
 
 
-def _has_single_rows(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    return bias is not None and inputs.dim() > 1 and inputs.shape[-2] == 1
+def _may_drop_bias(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """The first report has single rows. pytorch/pytorch#192934 shows it for other batches too."""
+    return bias is not None and (inputs.dim() > 2 or inputs.shape[-2:-1] == (1,))
 
 
 def _has_long_batch(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -102,11 +103,11 @@ ERRATA = [
         "linear-drops-bias",
         "mps",
         f"{TORCH}/issues/188438",
-        fault="A linear layer drops its bias on inputs of one row each, as in every step of decoding.",
+        fault="A linear layer drops its bias for some batches, such as the single rows of decoding.",
         remedy="The bias is added afterwards.",
         known=Known("<2.14", ">=26,<27", ("M1",)),
         mends=[
-            Mend("linear", _has_single_rows, lambda operator, inputs, weight, bias: operator(inputs, weight).add_(bias))
+            Mend("linear", _may_drop_bias, lambda operator, inputs, weight, bias: operator(inputs, weight).add_(bias))
         ],
         probe=lambda device: _layer(device, 80, 1, 2, width=192),
     ),

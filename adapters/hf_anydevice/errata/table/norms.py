@@ -239,7 +239,7 @@ ERRATA = [
         fault="The gradient of `layer_norm` over more than 65,536 rows ends the process, if it normalizes several "
         "dimensions or has a bias but no weight.",
         remedy="The parameters' gradients are summed apart.",
-        known=Known(">=2.12"),
+        known=Known(">=2.8"),
         mends=[Mend("native_layer_norm_backward", _overruns_scratch, _parameters_by_sums)],
     ),
     Erratum(

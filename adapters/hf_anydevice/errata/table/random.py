@@ -29,6 +29,16 @@ def _probe_strided_fill(device: torch.device) -> bool:
     return bool((normal.cpu() > -50).all() and (uniform.cpu() > -50).all())
 
 
+def _filled_flat(operator: Any, target: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    flat = (part.expand(target.shape).flatten() if isinstance(part, Tensor) else part for part in arguments)
+    return target.copy_(operator(target.new_empty(target.numel()), *flat, **options).view(target.shape))
+
+
+def _probe_five_dimensions(device: torch.device) -> bool:
+    noise = torch.empty(2, 2, 2, 2, 2, dtype=torch.float32, device=device)
+    return not torch.equal(*noise.normal_(generator=torch.Generator(device).manual_seed(0)).cpu())
+
+
 def _probe_multinomial(device: torch.device) -> bool:
     generator = torch.Generator(device).manual_seed(0)
     chances = given(device, [[0, 1, 0], [0, 0, 0], [1, 0, 0], [0, 0, 1]]).T
@@ -55,6 +65,16 @@ ERRATA = [
         known=Known("<2.10", "<15"),
         mends=[Mend(_FILLS, has_strided_target, through_a_copy)],
         probe=_probe_strided_fill,
+    ),
+    Erratum(
+        "random-fill-repeats",
+        "mps",
+        f"{TORCH}/issues/147624",
+        fault="Random tensors of five dimensions or more, such as a video's latents, repeat along the first ones.",
+        remedy="They are drawn flat.",
+        known=Known("<2.7"),
+        mends=[Mend(_FILLS, lambda target, *_, **__: target.dim() > 4, _filled_flat)],
+        probe=_probe_five_dimensions,
     ),
     Erratum(
         "strided-multinomial",

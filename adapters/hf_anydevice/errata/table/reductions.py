@@ -133,7 +133,7 @@ ERRATA = [
         f"{TORCH}/pull/191104",
         fault="The greatest of int64 values that are all negative, or the least of positive ones, comes out as 0.",
         remedy="The values' upper and lower halves are compared apart.",
-        known=Known("<2.14"),
+        known=Known(">=2.13,<2.14"),
         mends=[
             Mend(
                 "amax amin max min",

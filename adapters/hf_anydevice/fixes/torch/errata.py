@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from ...patching import Condition, Patcher, fix
@@ -18,12 +17,6 @@ def _devices_with_errata(backend: Backend) -> set[Backend]:
     return {found for found in (backend, backends.plugin()) if found is not None and found.has_errata}
 
 
-def _names() -> Collection[str]:
-    from ...errata.table import ERRATA
-
-    return [erratum.name for erratum in ERRATA]
-
-
 @fix(
     "kernel-errata",
     "torch",
@@ -33,7 +26,6 @@ def _names() -> Collection[str]:
     upstream="https://github.com/pytorch/pytorch/labels/module%3A%20correctness%20%28silent%29",
     when=[Condition(lambda backend: bool(_devices_with_errata(backend)), "no erratum is known of this device")],
     after=["bitsandbytes-without-binary"],
-    parts=_names,
 )
 def kernel_errata(module: Any, backend: Backend, patch: Patcher) -> None:
     from ...errata import switch

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from .... import _variables
-from ...._catalogue import catalogue
+from ...._catalogue import check_skipped
 from ...._messages import UsageError
 from ..._simulation import is_simulated
 from ..evidence import Evidence
@@ -36,7 +36,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         elif name == "HF_ANYDEVICE" and value in _variables._OFF:
             yield warning("variable", f"{name}={value} turns every fix off.", f"unset {name}")
     try:
-        _variables.check_skipped_fixes([fix.name for fix in catalogue()])
+        check_skipped()
     except UsageError as error:
         yield problem("variable", str(error), "unset HF_ANYDEVICE_SKIP")
     if refusal := evidence.trial.refusal:

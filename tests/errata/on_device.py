@@ -1,0 +1,82 @@
+"""Makes users' calls on a faulty device, with each erratum on and then off, and prints what came of them.
+
+    python on_device.py '{"names": [...], ...}'
+"""
+
+import json
+import logging
+import sys
+
+import torch
+from calls import CALLS
+from torch.utils._pytree import tree_leaves
+
+import hf_anydevice
+from hf_anydevice.errata import machine, switch
+from hf_anydevice.errata.table._common import Limits
+
+
+def results(call, device):
+    torch.manual_seed(0)
+    return call(device)
+
+
+def why_wrong(call, device):
+    """Empty if all was right."""
+    try:
+        found = results(call, device)
+        if isinstance(found, bool):
+            return "" if found else "the call's own check failed"
+        expected = tree_leaves(results(call, torch.device("cpu")))
+        for place, (got, wanted) in enumerate(zip(tree_leaves(found), expected, strict=True)):
+            share = 0.03 if wanted.element_size() == 2 else 0.001
+            room = share * wanted.detach().nan_to_num(0, 0, 0).abs().max() if wanted.is_floating_point() else 0
+            torch.testing.assert_close(
+                got.contiguous().cpu(), wanted, rtol=0, atol=float(room), msg=lambda text, n=place: f"{n}: {text}"
+            )
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
+def plant_4bit_faults():
+    """No simulated card runs bitsandbytes' own library, so its two faults are laid over its plain kernels."""
+    import bitsandbytes  # noqa: F401
+
+    from hf_anydevice.ops.kernels import override, stock_kernel
+
+    library = torch.library.Library("bitsandbytes", "IMPL")
+    for operator in (torch.ops.bitsandbytes.gemm_4bit.default, torch.ops.bitsandbytes.gemv_4bit.default):
+        sound = stock_kernel(operator, "CUDA")
+        override(library, operator, lambda *call, sound=sound: sound(*call).flip(-1), "CUDA", with_keyset=True)
+    return library
+
+
+def main(names, fatal=(), shrink=1, pretend=None):
+    for name in ("int32", "uint32", "sorted_columns", "normalized_rows"):
+        setattr(Limits, name, getattr(Limits, name) // shrink)
+    if pretend:  # a release or a system that cannot be simulated
+        describe = machine.describe
+        machine.describe = lambda *arguments: describe(*arguments)._replace(**pretend)
+    planted = plant_4bit_faults() if "fused-4bit-product" in names else None  # noqa: F841
+    said = []
+    logging.getLogger("hf_anydevice").addFilter(lambda record: said.append(record.getMessage()))
+    device = torch.empty(0, device=hf_anydevice.device()).device
+    [watch] = switch.watches.values()
+    everything, outcomes = watch.errata, {}
+    for name in names:
+        outcomes[name] = outcome = {"on": why_wrong(CALLS[name], device)}
+        outcome["notices"] = sum(f"erratum {name} " in message for message in said)
+        if name not in fatal:
+            watch.errata = [erratum for erratum in everything if erratum.name != name]
+            watch.guard()
+            outcome["off"] = why_wrong(CALLS[name], device)
+            watch.errata = everything
+            watch.guard()
+    for erratum, state in watch.examine(device).items():
+        outcomes.get(erratum.name, {})["state"] = state.value
+    print(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
