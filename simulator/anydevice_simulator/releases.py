@@ -94,6 +94,7 @@ MPS_OPERATORS = {
     "_amp_update_scale_": _since("2.8", _OPERATORS),
     "_ctc_loss": _since("2.14", _OPERATORS),
     "_linalg_eigh": _since("2.14", _OPERATORS),
+    "_linalg_svd": _since("2.14", _OPERATORS),
     "_upsample_bilinear2d_aa_backward": _since("2.14", _OPERATORS),
     "linalg_matrix_exp": _since("2.14", _OPERATORS),
     "poisson": _since("2.14", _OPERATORS),

@@ -35,11 +35,12 @@ def operators_without_kernel(key: str) -> list[str]:
 
 @contextlib.contextmanager
 def noted(name: str, why: str) -> Iterator[None]:
-    warn_once(f"{name} {why}, so it runs on the CPU, which costs a copy each way.")
+    """Says nothing of a call that the CPU refuses too."""
     start = time.perf_counter()
     yield
     for observer in observers:
         observer(name, time.perf_counter() - start)
+    warn_once(f"{name} {why}, so it runs on the CPU, which costs a copy each way.")
 
 
 def run_on_cpu(name: str, backend: Backend, /, *arguments: Any, **options: Any) -> Any:

@@ -4,6 +4,7 @@
 
 #include "hooks.h"
 #include "kernels.h"
+#include "metal_types.h"
 #include "registration.h"
 
 namespace simulator {
@@ -101,6 +102,7 @@ TORCH_LIBRARY(anydevice_simulator, m) {
   m.def("break_kernels", [](std::string error) { machine.kernel_error = error; });
   m.def("refuse_allocating", [](at::ScalarType dtype, std::string error) { machine.unallocatable[dtype] = error; });
   m.def("refuse_computing", [](at::ScalarType dtype, std::string error) { machine.uncomputable[dtype] = error; });
+  m.def("refuse_metals_types", refuse_metals_types);
   m.def("compute_float64_in_float32", [](std::string warning) { machine.float64_is_float32_warning = warning; });
   m.def("replace_float64", [](std::string warning) { machine.float64_is_replaced_warning = warning; });
   m.def("leave_index_unset", [] { machine.leaves_index_unset = true; });

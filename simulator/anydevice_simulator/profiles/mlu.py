@@ -19,8 +19,8 @@ FORK_ERROR = (
 )
 # A sample of the operators that torch_mlu's own list (branch r2.4_develop) does not have.
 _MISSING = (
-    *("_fused_adagrad_", "_linalg_eigh", "binomial", "geqrf", "heaviside", "linalg_eig", "linalg_lstsq"),
-    *("linalg_matrix_exp", "logspace", "mode", "poisson"),
+    *("_fused_adagrad_", "_linalg_eigh", "binomial", "bucketize", "geqrf", "heaviside", "linalg_eig"),
+    *("linalg_lstsq", "linalg_matrix_exp", "logspace", "mode", "poisson"),
 )
 
 

@@ -24,7 +24,7 @@ from .. import (
 )
 from ..native import assign, ops
 from ..settings import Settings
-from . import mps_attention, mps_linear
+from . import mps_attention, mps_linear, mps_refusals
 
 _NOT_IMPLEMENTED = routing.Absence(
     "The operator '{}' is not currently implemented for the MPS device. As a temporary fix, you can set the "
@@ -36,7 +36,6 @@ _FALLS_BACK = routing.Absence(
     "This may have performance implications.",
     fatal=False,
 )
-_ALWAYS_FALL_BACK = {"_linalg_svd.U", "embedding_renorm_"}  # for as long as they have no kernel
 
 
 def install(settings: Settings) -> None:
@@ -59,7 +58,11 @@ def install(settings: Settings) -> None:
     missing = lacking | operator_table.overloads(settings.missing)
     falls_back = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"  # read once, as torch does
     routing.route_all_but("MPS", missing, kernels, _FALLS_BACK if falls_back else _NOT_IMPLEMENTED)
-    routing.route_as_absent(_ALWAYS_FALL_BACK & lacking, _FALLS_BACK)
+    # These two fall back whatever the variable says, for as long as they have no kernel.
+    routing.route_as_absent({"embedding_renorm_"} & lacking, _FALLS_BACK)
+    if "_linalg_svd.U" in lacking:
+        mps_refusals.fall_back_for_svd(_FALLS_BACK)
+    mps_refusals.install(settings, missing)
     if torch.__version__ < "2.5":  # the CPU's kernel refuses to see an MPS tensor, so it is given a mirror
         ops.route_to_host(["aten::as_strided"], "", False)
     if torch.__version__ >= "2.9":

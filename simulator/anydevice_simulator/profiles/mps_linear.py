@@ -21,6 +21,8 @@ def install() -> None:
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if any(part is not None and part.is_cpu for part in (inputs, weight, bias)):
         raise RuntimeError("Expected all tensors to be on the same device.")
+    if not (inputs.is_floating_point() or inputs.is_complex()):
+        raise RuntimeError("MPS device does not support linear for non-float inputs")
     hosted = (part if part is None else ops.on_host(part) for part in (inputs, weight, bias))
     return ops.on_card(torch.ops.aten.linear(*hosted), 0)
 

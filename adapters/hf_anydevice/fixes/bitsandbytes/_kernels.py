@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends import Backend
 from ...ops.kernels import kernel_library, override
 from ...ops.schemas import by_name, has_kernel, operator
-from ...patching import Patcher
+from ...patching import Original, Patcher
 from ._uncompiled import PIECE
 
 _PORTABLE = "CompositeExplicitAutograd"
@@ -32,6 +33,36 @@ def add_missing(bitsandbytes: Any, patch: Patcher) -> None:
     for name, kernel in kernels.items():
         if not has_kernel(_operator(name), _PORTABLE):
             library.impl(name, kernel, _PORTABLE)
+
+
+def search_without_bucketize(bitsandbytes: Any, backend: Backend, patch: Patcher) -> None:
+    """Where `bucketize` has no kernel, each step would take the optimizer's state to the CPU and back."""
+
+    @patch.around(bitsandbytes.backends.cpu.ops, "_quant_blockwise_fp32_direct")
+    def quantize(
+        original: Original, values: Tensor, code: Tensor, scales: Tensor, out: Tensor, block: int
+    ) -> None:
+        if not (backend.owns(values.device) and _needs_search(values.device.type)):
+            return original(values, code, scales, out, block)
+        blocks = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % block)).view(-1, block)
+        scales.copy_(blocks.abs().amax(1))
+        scaled = (blocks * scales.clamp(min=1e-38).reciprocal()[:, None]).flatten()[: values.numel()]
+        out.copy_(_nearest(scaled, code).view(out.shape))
+
+
+def _needs_search(device_type: str) -> bool:
+    key = torch._C._dispatch_key_for_device(device_type)
+    kernels = (operator("bucketize.Tensor"), _operator("quantize_blockwise"))
+    return not any(has_kernel(kernel, key) for kernel in kernels)
+
+
+def _nearest(values: Tensor, code: Tensor) -> Tensor:
+    """The place of the nearest of the 256 sorted codes, found bit by bit."""
+    midpoints = (code[:-1] + code[1:]) / 2
+    places = torch.zeros_like(values, dtype=torch.int32)
+    for step in (128, 64, 32, 16, 8, 4, 2, 1):
+        places = torch.where(midpoints[step - 1 :].index_select(0, places) < values, places + step, places)
+    return places
 
 
 def prefer_portable(key: str, on_use: Callable[[], None], patch: Patcher) -> None:

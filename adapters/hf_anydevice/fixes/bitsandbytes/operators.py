@@ -35,6 +35,8 @@ def bitsandbytes_kernels(library: Any, backend: Backend, patch: Patcher) -> None
     from . import _kernels
 
     _kernels.add_missing(library, patch)
+    if backend.is_known_upstream:  # another plug-in may lack the search's own operators too
+        _kernels.search_without_bucketize(library, backend, patch)
 
 
 @fix(

@@ -30,6 +30,21 @@ def missing_operators(torch: Any, backend: Backend, patch: Patcher) -> None:
 
 
 @fix(
+    "refused-types",
+    "torch",
+    symptom="conv_transpose3d in half precision, bicubic or antialiased resizing of uint8 pictures, and "
+    "convolutions and scattered products of integers raise.",
+    upstream="https://github.com/pytorch/pytorch/issues/160739",
+    when=[Condition(lambda backend: backend.device_type == "mps", "only Metal's kernels have this gap")],
+    releases_on={"mps": {"torch": ">=2.9"}},  # an older one cannot hand out the kernel to try first
+)
+def refused_types(torch: Any, backend: Backend, patch: Patcher) -> None:
+    from . import _refused_types
+
+    _refused_types.install(backend, kernel_library(torch, patch))
+
+
+@fix(
     "adaptive-pooling",
     "torch",
     symptom="Adaptive average pooling raises when the output size does not divide the input's.",

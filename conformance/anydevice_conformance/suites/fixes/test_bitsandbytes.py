@@ -184,6 +184,28 @@ def test_an_optimizers_state_moves_to_and_from_the_cpu(
     assert "optimizer_update" not in said  # a fallback to the CPU names the operator
 
 
+@pytest.mark.fix("bitsandbytes-kernels")
+def test_an_8bit_optimizer_needs_no_bucketize_on_mlu(device: torch.device, bitsandbytes: Any) -> None:
+    if device.type != "mlu":
+        pytest.skip("only torch_mlu is known to lack bucketize")
+    gradient = torch.randn(5000, generator=torch.Generator().manual_seed(0))
+
+    def state_on(place: torch.device) -> torch.Tensor:
+        weight = torch.nn.Parameter(torch.zeros(5000, device=place))
+        weight.grad = gradient.to(place, copy=True)
+        optimizer = bitsandbytes.optim.Adam8bit([weight])
+        optimizer.step()
+        return optimizer.state[weight]["state1"].cpu()
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        codes = state_on(device)
+    assert "aten::bucketize" not in {event.name for event in profile.events()}, "the state went to the CPU"
+    code = bitsandbytes.functional.create_dynamic_map()
+    blocks = (0.1 * gradient).split(256)
+    nearest = torch.cat([((part / part.abs().max())[:, None] - code).abs().argmin(1) for part in blocks])
+    assert (codes != nearest).sum() <= 2  # a value midway between two codes may take either
+
+
 @pytest.mark.fix("bitsandbytes-uncompiled", fails_with=r"assert \d+ == \d+.* = len\(")
 def test_a_layer_does_not_try_the_compiler_at_every_call(device: torch.device, bitsandbytes: Any) -> None:
     attempts: list[None] = []

@@ -25,6 +25,13 @@ _LATE_ON_MPS: dict[str, Callable[[Tensor], Any]] = {
     "take": lambda x: x.take(x[0].long()),
     "mode": torch.mode,
 }
+_REFUSED_ON_MPS: dict[str, Callable[[Tensor], Tensor]] = {
+    "half-conv-transpose3d": lambda x: functional.conv_transpose3d(x[None].half(), x[None].half()),
+    "integer-convolution": lambda x: functional.conv2d(x.long(), x.long()),
+    "integer-linear": lambda x: functional.linear(x.long(), x[0, 0].long()),
+    "uint8-bicubic": lambda x: functional.interpolate(x.byte(), 3, mode="bicubic"),
+    "uint8-antialiased": lambda x: functional.interpolate(x.byte(), 3, mode="bilinear", antialias=True),
+}
 _PRESENT: dict[str, Callable[[Tensor], Tensor]] = {
     "isin": lambda x: torch.isin(x.long(), x[0].long()),
     "histc": lambda x: torch.histc(x, 4, 0, 16),
@@ -43,6 +50,27 @@ def test_an_operator_raises_until_its_release(name: str, device: torch.device) -
     operator = name.removesuffix("_backward")  # an old release may lack its forward pass too
     with pytest.raises(NotImplementedError, match=f"aten::{operator}.*not currently implemented for the MPS"):
         _LATE_ON_MPS[name](torch.ones(4, 4, device=device))
+
+
+@pytest.mark.of("mps")
+def test_only_the_full_svd_falls_back_by_itself_until_its_release(device: torch.device) -> None:
+    matrix = torch.eye(2, device=device)
+    assert torch.linalg.svd(matrix).S.tolist() == [1, 1]
+    if not releases.MPS_OPERATORS["_linalg_svd"]():
+        with pytest.raises(NotImplementedError, match="aten::_linalg_svd"):
+            torch.linalg.svdvals(matrix)
+
+
+@pytest.mark.of("mps")
+@pytest.mark.parametrize("name", _REFUSED_ON_MPS)
+def test_a_kernel_refuses_a_type(name: str, device: torch.device) -> None:
+    with pytest.raises(RuntimeError):
+        _REFUSED_ON_MPS[name](torch.ones(1, 1, 2, 2, device=device))
+
+
+@pytest.mark.of("mlu")
+def test_bucketize_has_no_kernel(device: torch.device) -> None:
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::bucketize.Tensor", "PrivateUse1")
 
 
 @pytest.mark.parametrize("name", _PRESENT)
