@@ -33,6 +33,7 @@ lint: .venvs/test/ready
 
 docs: .venvs/test/ready
 	$(TEST)/python tools/write_fixes_page.py
+	$(TEST)/python tools/write_errata_page.py
 
 .venvs/%/ready: pyproject.toml tools/set_up.py $(wildcard requirements/*.txt)
 	$(PYTHON) tools/set_up.py $* .venvs/$*

@@ -80,7 +80,9 @@ def corrupt(settings: Settings) -> None:
 
 def _build_name(settings: Settings) -> str:
     """Each configuration has kernels of its own, so what a program has learnt of one must not serve another."""
-    sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".h", ".cpp"))
+    sources = sorted(
+        path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".h", ".cpp")
+    )
     return hashlib.sha256(repr(settings).encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
 
 

@@ -66,7 +66,7 @@ def cpu_scalar_offset(device):
 @call()
 def bitwise_scalar_offset(device):
     done, mask = torch.tensor([False, True, False]).to(device), draw(device, 3, 9) > 0
-    return mask & done[1], done[1] | mask, mask.clone().bitwise_xor_(done[1]), mask & True
+    return mask & done[1], done[1] | mask, mask.clone().bitwise_xor_(done[1]), done[1] & True
 
 
 @call()
@@ -257,13 +257,19 @@ def long_products(device):
 
 @call()
 def products_of_32767_terms(device):
-    return trained(nn.Linear(16, 32_767), draw(device, 17, 16)), draw(device, 16, 32_767) @ draw(device, 32_767, 16)
+    return trained(nn.Linear(16, 32_767), draw(device, 17, 16)), draw(device, 16, 32_767) @ draw(
+        device, 32_767, 16
+    )
 
 
 @call()
 def long_batched_products(device):
     left, right, total = draw(device, 2, 16, 33_001), draw(device, 2, 33_001, 16), draw(device, 2, 16, 16)
-    return torch.einsum("bqk,bkd->bqd", left, right), total[0].addbmm(left, right), total.baddbmm_(left, right)
+    return (
+        torch.einsum("bqk,bkd->bqd", left, right),
+        total[0].addbmm(left, right),
+        total.baddbmm_(left, right),
+    )
 
 
 @call()
@@ -304,7 +310,9 @@ def partial_bfloat16_tile(device):
 @call()
 def grouped_product_crashes(device):
     ends = torch.tensor([8, 8, 24], dtype=torch.int32).to(device)
-    return torch._grouped_mm(draw(device, 24, 16, dtype=bfloat16), draw(device, 3, 16, 32, dtype=bfloat16), ends)
+    return torch._grouped_mm(
+        draw(device, 24, 16, dtype=bfloat16), draw(device, 3, 16, 32, dtype=bfloat16), ends
+    )
 
 
 @call()
@@ -456,7 +464,11 @@ def padding_of_large_frames(device):
     video = draw(device, 1, 2, 3, 200, 330)
     return [
         with_gradients(lambda x, pad=pad, mode=mode: functional.pad(x, pad, mode), video)
-        for pad, mode in [((0, 0, 0, 0, 2, 0), "constant"), ((1, -1, 0, 2, 2, 0), "constant"), ((0, 0, 0, 0, 1, 1), "reflect")]
+        for pad, mode in [
+            ((0, 0, 0, 0, 2, 0), "constant"),
+            ((1, -1, 0, 2, 2, 0), "constant"),
+            ((0, 0, 0, 0, 1, 1), "reflect"),
+        ]
     ]
 
 
@@ -474,7 +486,9 @@ def channels_last_grid_sample(device):
 
 @call()
 def uneven_max_pooling(device):
-    return trained(nn.AdaptiveMaxPool2d((3, 5)), draw(device, 2, 3, 8, 7)), nn.AdaptiveMaxPool1d(3)(draw(device, 2, 8))
+    return trained(nn.AdaptiveMaxPool2d((3, 5)), draw(device, 2, 3, 8, 7)), nn.AdaptiveMaxPool1d(3)(
+        draw(device, 2, 8)
+    )
 
 
 @call()
@@ -519,7 +533,8 @@ def unscaling_zeroes_half_gradients(device):
 def ctc_loss_crashes(device):
     labels = torch.tensor([1, 2, 3, 2], dtype=torch.int32).to(device)
     return with_gradients(
-        lambda logits: functional.ctc_loss(logits.log_softmax(2), labels, [9, 9], [2, 2]), draw(device, 9, 2, 5)
+        lambda logits: functional.ctc_loss(logits.log_softmax(2), labels, [9, 9], [2, 2]),
+        draw(device, 9, 2, 5),
     )
 
 
@@ -565,7 +580,9 @@ def causal_attention(device):
 
 @call()
 def decoding_overruns_scratch(device):
-    return attention(draw(device, 1, 4, 2, 128, dtype=bfloat16), *heads(device, 1, 4, 1100, 128, dtype=bfloat16)[1:])
+    return attention(
+        draw(device, 1, 4, 2, 128, dtype=bfloat16), *heads(device, 1, 4, 1100, 128, dtype=bfloat16)[1:]
+    )
 
 
 @call()
@@ -595,8 +612,13 @@ def huge_attention_scores(device):
     return attention(*parts), attention(*parts, is_causal=True), attention(*parts, mask)
 
 
-@call("wide-heads-unwritten", "wide-heads-leave-strips")
-def wide_heads(device):
+@call()
+def wide_heads_unwritten(device):
+    return with_gradients(attention, *heads(device, 2, 1, 36, 512, dtype=bfloat16))
+
+
+@call()
+def wide_heads_leave_strips(device):
     return with_gradients(attention, *heads(device, 1, 1, 100, 384, dtype=bfloat16))
 
 
@@ -690,4 +712,6 @@ def non_blocking_download_raises(device):
 @call()
 def linear_breaks_checkpointing(device):
     layer = nn.Linear(4, 3).to(device)
-    return with_gradients(lambda x: checkpoint(layer, x, use_reentrant=False), draw(device, 2, 4), layers=[layer])
+    return with_gradients(
+        lambda x: checkpoint(layer, x, use_reentrant=False), draw(device, 2, 4), layers=[layer]
+    )

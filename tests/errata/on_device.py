@@ -1,12 +1,13 @@
 """Makes users' calls on a faulty device, with each erratum on and then off, and prints what came of them.
 
-    python on_device.py '{"names": [...], ...}'
+python on_device.py '{"names": [...], ...}'
 """
 
 import json
 import logging
 import sys
 
+import planted
 import torch
 from calls import CALLS
 from torch.utils._pytree import tree_leaves
@@ -30,26 +31,19 @@ def why_wrong(call, device):
         expected = tree_leaves(results(call, torch.device("cpu")))
         for place, (got, wanted) in enumerate(zip(tree_leaves(found), expected, strict=True)):
             share = 0.03 if wanted.element_size() == 2 else 0.001
-            room = share * wanted.detach().nan_to_num(0, 0, 0).abs().max() if wanted.is_floating_point() else 0
+            room = (
+                share * wanted.detach().nan_to_num(0, 0, 0).abs().max() if wanted.is_floating_point() else 0
+            )
             torch.testing.assert_close(
-                got.contiguous().cpu(), wanted, rtol=0, atol=float(room), msg=lambda text, n=place: f"{n}: {text}"
+                got.contiguous().cpu(),
+                wanted,
+                rtol=0,
+                atol=float(room),
+                msg=lambda text, n=place: f"{n}: {text}",
             )
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return ""
-
-
-def plant_4bit_faults():
-    """No simulated card runs bitsandbytes' own library, so its two faults are laid over its plain kernels."""
-    import bitsandbytes  # noqa: F401
-
-    from hf_anydevice.ops.kernels import override, stock_kernel
-
-    library = torch.library.Library("bitsandbytes", "IMPL")
-    for operator in (torch.ops.bitsandbytes.gemm_4bit.default, torch.ops.bitsandbytes.gemv_4bit.default):
-        sound = stock_kernel(operator, "CUDA")
-        override(library, operator, lambda *call, sound=sound: sound(*call).flip(-1), "CUDA", with_keyset=True)
-    return library
 
 
 def main(names, fatal=(), shrink=1, pretend=None):
@@ -58,7 +52,7 @@ def main(names, fatal=(), shrink=1, pretend=None):
     if pretend:  # a release or a system that cannot be simulated
         describe = machine.describe
         machine.describe = lambda *arguments: describe(*arguments)._replace(**pretend)
-    planted = plant_4bit_faults() if "fused-4bit-product" in names else None  # noqa: F841
+    planted.plant(names)
     said = []
     logging.getLogger("hf_anydevice").addFilter(lambda record: said.append(record.getMessage()))
     device = torch.empty(0, device=hf_anydevice.device()).device

@@ -28,8 +28,9 @@ OTHERS = [
         "mps,macos=27,faults=layer-norm-misreads-float32-weights,layer-norm-ignores-bias-strides,causal-mask-leaks,"
         "product-of-32767-terms,large-variance-now-and-then,converting-download-offset,linear-batch-wraps,"
         "conv3d-of-contiguous-input,unique-of-large-integers",
-        "mixed-layer-norm strided-layer-norm-bias causal-mask-leaks products-of-32767-terms large-variance "
+        "strided-layer-norm-bias causal-mask-leaks products-of-32767-terms large-variance "
         "converting-download-offset linear-batch-wraps contiguous-conv3d unique-of-large-integers",
+        "mixed-layer-norm",
     ),
     Machine(
         "mps,shrink=65536,faults=lookup-in-huge-table,huge-concatenation,huge-batched-product,long-strided-sort,"
@@ -67,7 +68,12 @@ OTHERS = [
     ),
 ]
 MACHINES = {name: machine for machine in OTHERS for name in f"{machine.errata} {machine.fatal}".split()}
-for backend, simulate in {"mps": "mps,faults=all", "rocm": "rocm,faults=all", "ocl": "ocl", "vulkan": ""}.items():
+for backend, simulate in {
+    "mps": "mps,faults=all",
+    "rocm": "rocm,faults=all",
+    "ocl": "ocl",
+    "vulkan": "",
+}.items():
     rest = [erratum.name for erratum in ERRATA if erratum.backend == backend and erratum.name not in MACHINES]
     MACHINES |= dict.fromkeys(rest, Machine(simulate, " ".join(rest)))
 

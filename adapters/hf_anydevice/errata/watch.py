@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._messages import warn_once
+from .._messages import warn
 from ..backends import Backend
 from ..ops import cpu, schemas
 from ..ops.guard import Guard, Test, can_guard
@@ -17,6 +17,8 @@ from . import detour, machine, probing
 from .card import PRESENT, Card, State
 from .row import Erratum, Mend, When
 from .table import ERRATA
+
+_announced: set[Erratum] = set()
 
 
 class Watch:
@@ -69,7 +71,9 @@ class Watch:
 
     def _probe(self, errata: Sequence[Erratum], device: torch.device) -> None:
         with self._lock:
-            self._cards[device.index or 0].probe([row for row in errata if row.can_probe()], device, self.guard)
+            self._cards[device.index or 0].probe(
+                [row for row in errata if row.can_probe()], device, self.guard
+            )
             self.guard()
 
     def _tests(self, erratum: Erratum, is_waiting: bool) -> Iterator[tuple[tuple[Any, bool], Test]]:
@@ -88,16 +92,16 @@ class Watch:
     ) -> Any:
         if probing.thread.is_unmended or mend in detour.thread.under_way:
             return NotImplemented
-        tensors = schemas.tensors_in((arguments, options))
-        state = self._state(erratum, next(t.device for t in tensors if self._backend.owns(t.device)))
+        state = self._state(erratum, cpu.card_of((arguments, options), self._backend))
         if state not in PRESENT or not mend.trigger(*arguments, **options):
             return NotImplemented
         if state is State.ON_CPU or mend.way_round is None:
             compute, remedy = functools.partial(cpu.on_cpu, operator, self._backend), "The CPU computes them."
         else:
             compute, remedy = functools.partial(mend.way_round, operator), erratum.remedy
-        if not probing.thread.is_probing:
-            warn_once(f"working round the erratum {erratum.name} of this device. {erratum.fault} {remedy}")
+        if not (probing.thread.is_probing or erratum in _announced):
+            _announced.add(erratum)
+            warn(f"working round the erratum {erratum.name} of this device. {erratum.fault} {remedy}")
         return detour.run(mend, compute, form, arguments, options)
 
     def _state(self, erratum: Erratum, device: torch.device) -> State:

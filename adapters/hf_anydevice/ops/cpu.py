@@ -30,13 +30,14 @@ def operators_without_kernel(key: str) -> list[str]:
 
 @contextlib.contextmanager
 def noted(name: str, why: str) -> Iterator[None]:
-    warn_once(f"{name} {why}, so it runs on the CPU, which costs a copy each way.")
-    with timed(name):
+    """Says nothing of a call that the CPU refuses too."""
+    with _timed(name):
         yield
+    warn_once(f"{name} {why}, so it runs on the CPU, which costs a copy each way.")
 
 
 @contextlib.contextmanager
-def timed(name: str) -> Iterator[None]:
+def _timed(name: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
     for observer in observers:
@@ -50,7 +51,7 @@ def run_on_cpu(name: str, backend: Backend, /, *arguments: Any, **options: Any) 
 
 
 def call_on_cpu(operator: Any, backend: Backend, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    device = options.get("device") or _card_of((arguments, options), backend)
+    device = options.get("device") or card_of((arguments, options), backend)
     copies: dict[int, Tensor] = {}
 
     def to_cpu(value: Any) -> Any:
@@ -82,12 +83,12 @@ def call_on_cpu(operator: Any, backend: Backend, arguments: tuple[Any, ...], opt
     return tree_map(to_device, result)
 
 
-def _card_of(arguments: Any, backend: Backend) -> torch.device:
+def card_of(arguments: Any, backend: Backend) -> torch.device:
     devices = (tensor.device for tensor in schemas.tensors_in(arguments))
     return next(filter(backend.owns, devices), torch.device(backend.device_type))
 
 
 def on_cpu(operator: Any, backend: Backend, /, *arguments: Any, **options: Any) -> Any:
     """For a caller that has told the user why."""
-    with timed(operator.overloadpacket.__name__):
+    with _timed(operator.overloadpacket.__name__):
         return call_on_cpu(operator, backend, arguments, options)

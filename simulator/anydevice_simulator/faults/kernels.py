@@ -78,6 +78,8 @@ def _kernel_of(operator: Any, key: str) -> Callable[..., Any]:
         if any(
             isinstance(arguments[place], int | float | complex) for place in tensors if place < len(arguments)
         ):
+            if not torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__):
+                return _on_host(operator.overloadpacket, arguments, options)  # its overload for a number
             return _on_host(operator, arguments, options)
         return kernel(keys, *arguments, **options)
 

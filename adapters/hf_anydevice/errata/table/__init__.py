@@ -8,13 +8,13 @@ from . import (
     indexing,
     linear,
     norms,
-    training,
     plugins,
     products,
     quantized,
     random,
     reductions,
     resampling,
+    training,
 )
 
 _SUBJECTS = (

@@ -33,4 +33,6 @@ def summed_in_pieces(operator: Any, *operands: Tensor, beta: Any = 1, alpha: Any
         total += columns.to(dtype) @ rows.to(dtype)
     total = total.sum(0) if operator.overloadpacket is torch.ops.aten.addbmm else total
     total = total if alpha == 1 else total.mul_(alpha)
-    return (total.add_(start[0], alpha=beta) if start and beta else total).to(left.dtype)  # zero ignores NaN too
+    return (total.add_(start[0], alpha=beta) if start and beta else total).to(
+        left.dtype
+    )  # zero ignores NaN too

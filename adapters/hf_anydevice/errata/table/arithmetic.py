@@ -36,7 +36,7 @@ def _has_offset_flag(*operands: Any, **_: Any) -> bool:
 
 def _with_scalars_copied(operator: Any, *operands: Any, **options: Any) -> Tensor:
     copied = (part.clone() if isinstance(part, Tensor) and not part.dim() else part for part in operands)
-    return operator(*copied, **options)
+    return operator.overloadpacket(*copied, **options)  # the other operand may have arrived as a number
 
 
 def _probe_cpu_scalar(device: torch.device) -> Any:
@@ -62,7 +62,9 @@ def _probe_lerp(device: torch.device) -> Tensor:
 def _elementwise_on_contiguous(operator: Any, first: Tensor, *arguments: Any, **options: Any) -> Tensor:
     """The result keeps the first operand's order in memory, as torch's does."""
     result = on_contiguous(operator, first, *arguments, **options)
-    return torch.empty_like(first, dtype=result.dtype).copy_(result) if result.shape == first.shape else result
+    return (
+        torch.empty_like(first, dtype=result.dtype).copy_(result) if result.shape == first.shape else result
+    )
 
 
 def _probe_softplus(device: torch.device) -> Any:
@@ -99,7 +101,11 @@ ERRATA = [
         remedy="The entry is copied first.",
         known=Known("<2.13", ">=15"),
         mends=[
-            Mend("bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor", _has_offset_flag, _with_scalars_copied)
+            Mend(
+                "bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor",
+                _has_offset_flag,
+                _with_scalars_copied,
+            )
         ],
         probe=_probe_flag,
     ),
@@ -110,7 +116,9 @@ ERRATA = [
         fault="`lerp` of half-precision tensors misreads a float32 weight that is a CPU scalar.",
         remedy="The weight is passed as a number.",
         known=Known(">=2.14,<2.15"),
-        mends=[Mend("lerp.Tensor", _has_cpu_weight, lambda _, start, end, weight: start.lerp(end, weight.item()))],
+        mends=[
+            Mend("lerp.Tensor", _has_cpu_weight, lambda _, start, end, weight: start.lerp(end, weight.item()))
+        ],
         probe=_probe_lerp,
     ),
     Erratum(

@@ -155,14 +155,19 @@ def _probe_decoding(device: torch.device) -> Tensor:
 
 
 def _probe_transposed(device: torch.device) -> Any:
-    return [_attention(*(part.transpose(1, 2) for part in _heads(device, batch, 5, 3, 64))) for batch in (1, 4)]
+    return [
+        _attention(*(part.transpose(1, 2) for part in _heads(device, batch, 5, 3, 64))) for batch in (1, 4)
+    ]
 
 
 def _probe_mask(*shape: int, dtype: torch.dtype, mask_dtype: torch.dtype) -> Callable[[torch.device], Any]:
     """The second sample is padded on the left."""
 
     def probe(device: torch.device) -> bool:
-        heads, mask = _heads(device, *shape, dtype=dtype), torch.zeros(2, 1, shape[2], shape[2], dtype=mask_dtype)
+        heads, mask = (
+            _heads(device, *shape, dtype=dtype),
+            torch.zeros(2, 1, shape[2], shape[2], dtype=mask_dtype),
+        )
         mask[1, :, :, : shape[2] // 2] = -1e4
         expected = _attention(*(part.cpu().float() for part in (*heads, mask)))
         return agrees(_attention(*heads, mask.to(device)), expected.to(dtype))
@@ -191,7 +196,9 @@ def _probe_large_scores(device: torch.device) -> bool:
 
 def _may_fuse() -> bool:
     switches = torch.backends.cuda
-    return switches.flash_sdp_enabled() and switches.mem_efficient_sdp_enabled() and switches.math_sdp_enabled()
+    return (
+        switches.flash_sdp_enabled() and switches.mem_efficient_sdp_enabled() and switches.math_sdp_enabled()
+    )
 
 
 _MATH = "torch's math kernel runs instead."
@@ -238,7 +245,9 @@ ERRATA = [
         fault="Half-precision attention of up to 8 queries over 1,024 keys or more writes past its buffers.",
         remedy="It runs in float32.",
         known=Known(">=2.8,<2.11"),
-        mends=_mend(lambda call: call.is_half and call.key.shape[-2] >= _MANY_KEYS and call.is_short, _in_float32),
+        mends=_mend(
+            lambda call: call.is_half and call.key.shape[-2] >= _MANY_KEYS and call.is_short, _in_float32
+        ),
         probe=_probe_decoding,
         trusts_reports=True,
     ),
@@ -249,7 +258,9 @@ ERRATA = [
         fault="Attention of up to 8 queries misreads heads that were made by transposing.",
         remedy="They are made contiguous first.",
         known=Known(">=2.8,<2.12"),
-        mends=_mend(lambda call: call.is_short and not all(map(Tensor.is_contiguous, call[:3])), _on_contiguous),
+        mends=_mend(
+            lambda call: call.is_short and not all(map(Tensor.is_contiguous, call[:3])), _on_contiguous
+        ),
         probe=_probe_transposed,
     ),
     Erratum(
@@ -259,7 +270,9 @@ ERRATA = [
         fault="Attention of up to 8 queries reads the wrong part of a mask that the heads share.",
         remedy="Each head gets a copy of the mask.",
         known=Known("<2.13"),
-        mends=_mend(lambda call: call.mask is not None and call.mask.dim() > 2 and call.is_short, _with_whole_mask),
+        mends=_mend(
+            lambda call: call.mask is not None and call.mask.dim() > 2 and call.is_short, _with_whole_mask
+        ),
         probe=_probe_mask(2, 4, 8, 64, dtype=torch.float32, mask_dtype=torch.float32),
     ),
     Erratum(
@@ -270,9 +283,12 @@ ERRATA = [
         "DeepSeek.",
         remedy=_MATH,
         known=Known("<2.12"),
-        mends=_mend(lambda call: call.value.shape[-1] != call.query.shape[-1] and not call.needs_grad, _by_math),
+        mends=_mend(
+            lambda call: call.value.shape[-1] != call.query.shape[-1] and not call.needs_grad, _by_math
+        ),
         probe=lambda device: [
-            _attention(*_heads(device, 1, 2, length, 64)[:2], numbers(device, 1, 2, length, 32)) for length in (4, 16)
+            _attention(*_heads(device, 1, 2, length, 64)[:2], numbers(device, 1, 2, length, 32))
+            for length in (4, 16)
         ],
         raises=True,
     ),
@@ -293,7 +309,9 @@ ERRATA = [
         fault="Attention is wrong if it has more than 2³² scores in all.",
         remedy="The queries are taken in pieces.",
         known=Known(),
-        mends=[Mend("scaled_dot_product_attention", _has_huge_scores, _in_smaller_calls, above_autograd=True)],
+        mends=[
+            Mend("scaled_dot_product_attention", _has_huge_scores, _in_smaller_calls, above_autograd=True)
+        ],
     ),
     Erratum(
         "wide-heads-unwritten",
@@ -314,7 +332,7 @@ ERRATA = [
         fault="Fused attention leaves strips of bad values for heads that are 384 wide, as in Qwen-Image's VAE.",
         remedy=_MATH,
         known=Known(">=2.11", ">=7.14,<7.15", ("gfx1201",)),
-        mends=_mend(lambda call: call.query.shape[-1] > _WIDEST_HEAD, _by_math),
+        mends=_mend(lambda call: _WIDEST_HEAD < call.query.shape[-1] <= 384, _by_math),
         probe=_probe_wide(384),
         trusts_reports=True,
         **_ON_ROCM,
@@ -326,7 +344,10 @@ ERRATA = [
         fault="Fused attention gives NaN if the mask has another dtype than the queries.",
         remedy=_MATH,
         known=Known("<2.7"),
-        mends=_mend(lambda call: call.mask is not None and call.mask.dtype not in (torch.bool, call.query.dtype), _by_math),
+        mends=_mend(
+            lambda call: call.mask is not None and call.mask.dtype not in (torch.bool, call.query.dtype),
+            _by_math,
+        ),
         probe=_probe_mask(2, 2, 16, 64, dtype=torch.float16, mask_dtype=torch.float32),
         **_ON_ROCM,
     ),
@@ -360,7 +381,9 @@ ERRATA = [
         remedy=_MATH,
         known=None,
         mends=_mend(lambda call: call.is_causal and call.is_half, _by_math),
-        probe=lambda device: _attention(*_heads(device, 1, 16, 8, 128, dtype=torch.bfloat16), is_causal=True) * 2,
+        probe=lambda device: (
+            _attention(*_heads(device, 1, 16, 8, 128, dtype=torch.bfloat16), is_causal=True) * 2
+        ),
         raises=True,
         **_ON_ROCM,
     ),
@@ -372,7 +395,9 @@ ERRATA = [
         remedy=_MATH,
         known=Known(chips=("gfx1150",)),
         mends=_mend(
-            lambda call: call.is_causal and call.query.shape[-1] == 80 and not call.is_half and call.needs_grad,
+            lambda call: (
+                call.is_causal and call.query.shape[-1] == 80 and not call.is_half and call.needs_grad
+            ),
             _by_math,
         ),
     ),

@@ -49,7 +49,9 @@ class _Call(NamedTuple):
 
 
 def _mends(
-    trigger: Callable[[_Call], object], way_round: Callable[..., Any] | None, backward: Callable[..., Any] | None
+    trigger: Callable[[_Call], object],
+    way_round: Callable[..., Any] | None,
+    backward: Callable[..., Any] | None,
 ) -> list[Mend]:
     return [
         _forward(trigger, way_round),
@@ -65,7 +67,9 @@ def _on_plain_operands(operator: Any, inputs: Tensor, weight: Tensor, *rest: Any
     return laid_out_like(operator(fresh(inputs), fresh(weight), *rest), inputs, weight)
 
 
-def _backward_on_plain_operands(operator: Any, grad: Tensor, inputs: Tensor, weight: Tensor, *rest: Any) -> Any:
+def _backward_on_plain_operands(
+    operator: Any, grad: Tensor, inputs: Tensor, weight: Tensor, *rest: Any
+) -> Any:
     *grads, of_bias = operator(grad.contiguous(), fresh(inputs), fresh(weight), *rest)
     return *(part if part is None else laid_out_like(part, inputs, weight) for part in grads), of_bias
 
@@ -85,7 +89,9 @@ def _in_overlapping_pieces(operator: Any, *arguments: Any) -> Tensor:
     side = lengths.index(max(lengths))
     stride, padding, reach = call.along(side)
     padded = functional.pad(call.inputs, [0, 0] * (len(lengths) - 1 - side) + [padding, padding])
-    call = call._replace(padding=[0 if other == side else call.along(other)[1] for other in range(len(lengths))])
+    call = call._replace(
+        padding=[0 if other == side else call.along(other)[1] for other in range(len(lengths))]
+    )
     pieces = (
         padded.narrow(2 + side, part.start * stride, (part.stop - part.start - 1) * stride + reach)
         for part in slices(lengths[side], max(1, (_LONGEST - reach) // stride))
@@ -126,7 +132,9 @@ def channel_slices(device: torch.device) -> list[Tensor]:
 
 
 def _probe_channel_slices(device: torch.device) -> Any:
-    return [functional.conv2d(part, numbers(device, 3, part.shape[1], 1, 1)) for part in channel_slices(device)]
+    return [
+        functional.conv2d(part, numbers(device, 3, part.shape[1], 1, 1)) for part in channel_slices(device)
+    ]
 
 
 def _has_long_kernel(call: _Call) -> bool:
@@ -139,7 +147,9 @@ def _one_sample_at_a_time(operator: Any, inputs: Tensor, *rest: Any) -> Tensor:
 
 def _probe_volume(device: torch.device) -> Any:
     return [
-        functional.conv3d(numbers(device, 1, width, 8, 8, 8), numbers(device, width, width, 3, 3, 3), padding=1)
+        functional.conv3d(
+            numbers(device, 1, width, 8, 8, 8), numbers(device, width, width, 3, 3, 3), padding=1
+        )
         for width in (4, 16)
     ]
 
@@ -186,7 +196,9 @@ ERRATA = [
         remedy="The input is laid out with its channels last.",
         known=Known(">=2.14", ">=26.2,<26.3"),
         mends=[
-            _forward(lambda call: _is_contiguous_volume(call) and call.inputs.shape[1] > 1, _with_channels_last),
+            _forward(
+                lambda call: _is_contiguous_volume(call) and call.inputs.shape[1] > 1, _with_channels_last
+            ),
             # With one channel, the two layouts are the same.
             _forward(lambda call: _is_contiguous_volume(call) and call.inputs.shape[1] == 1, None),
         ],
@@ -199,7 +211,11 @@ ERRATA = [
         fault="`conv3d` misreads a channels-last input, as in LTX-Video.",
         remedy="The input is made contiguous first.",
         known=Known(">=2.5,<2.6", ">=15"),
-        mends=[_forward(lambda call: call.inputs.dim() == 5 and has_channels_last(call.inputs), _on_plain_operands)],
+        mends=[
+            _forward(
+                lambda call: call.inputs.dim() == 5 and has_channels_last(call.inputs), _on_plain_operands
+            )
+        ],
         probe=lambda device: functional.conv3d(
             numbers(device, 1, 6, 6, 6, 4).permute(0, 4, 1, 2, 3), numbers(device, 4, 4, 3, 3, 3)
         ),
@@ -216,7 +232,9 @@ ERRATA = [
             _on_plain_operands,
             _backward_on_plain_operands,
         ),
-        probe=lambda device: functional.conv2d(numbers(device, 2, 16, 8, 8), numbers(device, 3, 16, 3, 3, 3)[:, :, 1]),
+        probe=lambda device: functional.conv2d(
+            numbers(device, 2, 16, 8, 8), numbers(device, 3, 16, 3, 3, 3)[:, :, 1]
+        ),
     ),
     Erratum(
         "convolution-of-channel-slice",
@@ -225,7 +243,9 @@ ERRATA = [
         fault="`conv2d` misreads a slice of a channels-last tensor.",
         remedy="The slice is made contiguous first.",
         known=Known("<2.13"),
-        mends=_mends(lambda call: is_channel_slice(call.inputs), _on_plain_operands, _backward_on_plain_operands),
+        mends=_mends(
+            lambda call: is_channel_slice(call.inputs), _on_plain_operands, _backward_on_plain_operands
+        ),
         probe=_probe_channel_slices,
     ),
     Erratum(

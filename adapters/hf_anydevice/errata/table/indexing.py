@@ -86,7 +86,9 @@ ERRATA = [
         fault="`embedding` and `index_select` return zeros for the rows past a table's first 2³¹ elements.",
         remedy="The rows are looked up in slices of the table.",
         known=Known("<2.14"),
-        mends=[Mend("index_select", lambda table, *_, **__: table.numel() > Limits.int32, _look_up_in_slices)],
+        mends=[
+            Mend("index_select", lambda table, *_, **__: table.numel() > Limits.int32, _look_up_in_slices)
+        ],
     ),
     Erratum(
         "huge-concatenation",
@@ -95,7 +97,9 @@ ERRATA = [
         fault="`cat` writes what lies past 2³¹ elements in front of its result, over other tensors.",
         remedy="The parts are copied into the result one by one.",
         known=Known("<2.15"),
-        mends=[Mend("cat", lambda parts, *_, **__: sum(map(Tensor.numel, parts)) > Limits.int32, _join_by_copies)],
+        mends=[
+            Mend("cat", lambda parts, *_, **__: sum(map(Tensor.numel, parts)) > Limits.int32, _join_by_copies)
+        ],
     ),
     Erratum(
         "scatter-add-at-offset",
@@ -147,7 +151,9 @@ ERRATA = [
         mends=[
             Mend(
                 "tril",
-                lambda matrix, diagonal=0, **_: diagonal < 0 and matrix.dim() > 1 and matrix.is_floating_point(),
+                lambda matrix, diagonal=0, **_: (
+                    diagonal < 0 and matrix.dim() > 1 and matrix.is_floating_point()
+                ),
                 lambda _, matrix, diagonal: fresh(matrix.mT.triu(-diagonal).mT),
             )
         ],

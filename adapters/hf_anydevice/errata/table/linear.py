@@ -22,7 +22,9 @@ def _flattened(operator: Any, inputs: Tensor, weight: Tensor, bias: Tensor | Non
     return operator(inputs.flatten(0, -2), weight, bias).view(*inputs.shape[:-1], *weight.shape[:-1])
 
 
-def _backward_flattened(operator: Any, inputs: Tensor, grad: Tensor, weight: Tensor, wanted: list[bool]) -> Any:
+def _backward_flattened(
+    operator: Any, inputs: Tensor, grad: Tensor, weight: Tensor, wanted: list[bool]
+) -> Any:
     of_inputs, *others = operator(inputs.flatten(0, -2), grad.flatten(0, -2), weight, wanted)
     return None if of_inputs is None else of_inputs.view(inputs.shape), *others
 
@@ -65,7 +67,9 @@ def _on_fresh_inputs(operator: Any, inputs: Tensor, *rest: Any) -> Tensor:
 
 
 def _layer(device: torch.device, *shape: int, width: int) -> Tensor:
-    return functional.linear(numbers(device, *shape), numbers(device, width, shape[-1]), numbers(device, width))
+    return functional.linear(
+        numbers(device, *shape), numbers(device, width, shape[-1]), numbers(device, width)
+    )
 
 
 ERRATA = [
@@ -95,7 +99,11 @@ ERRATA = [
         remedy="A matrix product is taken instead.",
         known=Known(">=2.8,<2.9"),
         mends=[
-            Mend("linear", lambda _, weight, *__: weight.dim() == 2 and not weight.is_contiguous(), layer_by_products)
+            Mend(
+                "linear",
+                lambda _, weight, *__: weight.dim() == 2 and not weight.is_contiguous(),
+                layer_by_products,
+            )
         ],
         probe=lambda device: functional.linear(numbers(device, 2, 3, 8), numbers(device, 8, 6).T),
     ),
@@ -107,7 +115,11 @@ ERRATA = [
         remedy="The bias is added afterwards.",
         known=Known("<2.14", ">=26,<27", ("M1",)),
         mends=[
-            Mend("linear", _may_drop_bias, lambda operator, inputs, weight, bias: operator(inputs, weight).add_(bias))
+            Mend(
+                "linear",
+                _may_drop_bias,
+                lambda operator, inputs, weight, bias: operator(inputs, weight).add_(bias),
+            )
         ],
         probe=lambda device: _layer(device, 80, 1, 2, width=192),
     ),

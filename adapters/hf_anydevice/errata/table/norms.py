@@ -24,7 +24,9 @@ _LARGEST_GROUP_BATCH = 128
 def _fits(inputs: Tensor, shape: _Shape, *parameters: Any) -> bool:
     """False for a call that torch must refuse, or that has nothing to compute."""
     shapes = (inputs.shape[-len(shape) :], *(part.shape for part in parameters if isinstance(part, Tensor)))
-    return inputs.is_floating_point() and inputs.numel() > 0 and all(found == tuple(shape) for found in shapes)
+    return (
+        inputs.is_floating_point() and inputs.numel() > 0 and all(found == tuple(shape) for found in shapes)
+    )
 
 
 def _in_two_passes(_: Any, inputs: Tensor, shape: _Shape, weight: Any, bias: Any, eps: float) -> Any:
@@ -137,8 +139,12 @@ def _batch_gradients_on_contiguous(operator: Any, grad: Tensor, inputs: Tensor, 
 def _probe_batch_gradients(device: torch.device) -> Any:
     inputs, grad = (numbers(device, 4, 5, 6, 3, seed=seed).permute(0, 3, 1, 2) for seed in range(2))
     weight = numbers(device, 3)
-    _, mean, spread = _aten.native_batch_norm(inputs.contiguous(), weight, weight, None, None, True, 0.1, 1e-5)
-    return _aten.native_batch_norm_backward(grad, inputs, weight, None, None, mean, spread, True, 1e-5, [True] * 3)
+    _, mean, spread = _aten.native_batch_norm(
+        inputs.contiguous(), weight, weight, None, None, True, 0.1, 1e-5
+    )
+    return _aten.native_batch_norm_backward(
+        grad, inputs, weight, None, None, mean, spread, True, 1e-5, [True] * 3
+    )
 
 
 def _probe_batch_training(device: torch.device) -> Tensor:
@@ -172,7 +178,9 @@ ERRATA = [
         remedy="Every layer norm is computed in two passes, which takes longer.",
         known=Known("<2.14"),
         mends=[Mend("native_layer_norm", _fits, _in_two_passes)],
-        probe=lambda device: functional.layer_norm(given(device, [[-9e-4, -9e-4, 9e-4, 9e-4]]), [4], eps=1e-12),
+        probe=lambda device: functional.layer_norm(
+            given(device, [[-9e-4, -9e-4, 9e-4, 9e-4]]), [4], eps=1e-12
+        ),
     ),
     Erratum(
         "strided-layer-norm-bias",
@@ -199,7 +207,9 @@ ERRATA = [
         fault="`layer_norm` gives its weights garbage gradients if its input needs none, as after a frozen layer.",
         remedy="The input's gradient is computed too, and dropped.",
         known=Known("<2.13"),
-        mends=[Mend("native_layer_norm_backward", lambda *arguments: not arguments[-1][0], _with_input_gradient)],
+        mends=[
+            Mend("native_layer_norm_backward", lambda *arguments: not arguments[-1][0], _with_input_gradient)
+        ],
         probe=lambda device: _gradients(device, 8, [False, True, True])[1:],
     ),
     Erratum(

@@ -140,7 +140,9 @@ ERRATA = [
             ),
             Mend(
                 "hardtanh",
-                lambda values, *bounds, **_: values.dtype != torch.bool and _clamps_to_fraction(values, *bounds),
+                lambda values, *bounds, **_: (
+                    values.dtype != torch.bool and _clamps_to_fraction(values, *bounds)
+                ),
                 _with_whole_bounds,
             ),
         ],

@@ -35,7 +35,9 @@ def _sums_long_in_backward(inputs: Tensor, grad: Tensor, weight: Tensor, wanted:
     if weight.dim() != 2:
         return False
     tokens, (words, width) = inputs.shape[:-1].numel(), weight.shape
-    return (wanted[0] and is_long_sum(tokens, words, width)) or (wanted[1] and is_long_sum(words, tokens, width))
+    return (wanted[0] and is_long_sum(tokens, words, width)) or (
+        wanted[1] and is_long_sum(words, tokens, width)
+    )
 
 
 def layer_by_products(_: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -212,8 +214,9 @@ ERRATA = [
             ),
             Mend(
                 "linear_backward",
-                lambda inputs, _, weight, __: weight.dim() == 2
-                and FAULTY_TERMS in (len(weight), inputs.shape[:-1].numel()),
+                lambda inputs, _, weight, __: (
+                    weight.dim() == 2 and FAULTY_TERMS in (len(weight), inputs.shape[:-1].numel())
+                ),
                 _backward_by_products,
             ),
         ],
@@ -296,7 +299,10 @@ ERRATA = [
         known=Known(system=">=7.1,<7.3", chips=_RDNA4),
         mends=[
             Mend(
-                f"{_FLAT} {_BATCHED}", _is_past_the_grid, _in_row_pieces(_MOST_ROWS_IN_A_GRID), _MOST_ROWS_IN_A_GRID
+                f"{_FLAT} {_BATCHED}",
+                _is_past_the_grid,
+                _in_row_pieces(_MOST_ROWS_IN_A_GRID),
+                _MOST_ROWS_IN_A_GRID,
             )
         ],
         probe=_probe_tall,
@@ -322,7 +328,9 @@ ERRATA = [
         mends=[
             Mend(
                 "_grouped_mm",
-                lambda rows, weights, ends=None, *_: weights.dim() == 3 and rows.dim() == 3 - (ends is not None),
+                lambda rows, weights, ends=None, *_: (
+                    weights.dim() == 3 and rows.dim() == 3 - (ends is not None)
+                ),
                 _group_by_group,
             )
         ],

@@ -32,7 +32,9 @@ def _expanded_first(
     if nested and nested[0] is not None:  # the scales are quantized in their turn, in blocks of 256
         scale_codes, table, offset = nested
         scales = _operators.dequantize_blockwise(scale_codes, scales, table, 256, torch.float32) + offset
-    return functional.linear(inputs, _operators.dequantize_4bit(codes, scales, block, kind, shape, inputs.dtype), bias)
+    return functional.linear(
+        inputs, _operators.dequantize_4bit(codes, scales, block, kind, shape, inputs.dtype), bias
+    )
 
 
 def _row_by_table(

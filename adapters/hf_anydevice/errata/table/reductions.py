@@ -18,7 +18,9 @@ _MANY = 2**15
 _WARP_SORT = 256
 
 
-def _extreme_by_halves(operator: Any, values: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
+def _extreme_by_halves(
+    operator: Any, values: Tensor, dim: Sequence[int] = (), keepdim: bool = False
+) -> Tensor:
     """The upper halves are compared as int32. The lower ones are never negative, so a stray zero is harmless."""
     is_least = "min" in operator.__name__
     values = ~values if is_least else values
@@ -51,7 +53,9 @@ def _is_along_outer_dimension(values: Tensor, dim: int = -1, **_: Any) -> bool:
 
 def _in_three_dimensions(operator: Any, values: Tensor, dim: int = -1, **options: Any) -> Any:
     dim %= values.dim()
-    folded = values.reshape(math.prod(values.shape[:dim]), values.shape[dim], math.prod(values.shape[dim + 1 :]))
+    folded = values.reshape(
+        math.prod(values.shape[:dim]), values.shape[dim], math.prod(values.shape[dim + 1 :])
+    )
     result = operator(folded, dim=1, **options)
     if isinstance(result, Tensor):
         return result.reshape(values.shape)
@@ -61,7 +65,9 @@ def _in_three_dimensions(operator: Any, values: Tensor, dim: int = -1, **options
 def _sorts_many_columns(values: Tensor, dim: int = -1, **_: Any) -> bool:
     if values.numel() <= Limits.sorted_columns or not -values.dim() <= dim < values.dim():
         return False
-    return dim % values.dim() < values.dim() - 1 and values.numel() > Limits.sorted_columns * values.shape[dim]
+    return (
+        dim % values.dim() < values.dim() - 1 and values.numel() > Limits.sorted_columns * values.shape[dim]
+    )
 
 
 def _probe_columns(device: torch.device) -> Tensor:
@@ -123,7 +129,9 @@ def softmax_by_parts(operator: Any, scores: Tensor, dim: int, half_to_float: boo
 
 
 def probe_softmax(device: torch.device) -> Any:
-    return [(scores.softmax(1), scores.log_softmax(1)) for scores in (numbers(device, 2, n) for n in (300, 1000))]
+    return [
+        (scores.softmax(1), scores.log_softmax(1)) for scores in (numbers(device, 2, n) for n in (300, 1000))
+    ]
 
 
 ERRATA = [

@@ -163,9 +163,14 @@ ERRATA = [
         known=Known("<2.14"),
         mends=[
             Mend("adaptive_max_pool2d", _is_uneven),
-            Mend("adaptive_max_pool2d_backward", lambda grad, images, *_, **__: _is_uneven(images, grad.shape[-2:])),
+            Mend(
+                "adaptive_max_pool2d_backward",
+                lambda grad, images, *_, **__: _is_uneven(images, grad.shape[-2:]),
+            ),
         ],
-        probe=lambda device: functional.adaptive_max_pool2d(numbers(device, 1, 4, 7, 10), 4, return_indices=True),
+        probe=lambda device: functional.adaptive_max_pool2d(
+            numbers(device, 1, 4, 7, 10), 4, return_indices=True
+        ),
     ),
     Erratum(
         "linear-resize-of-one-point",
@@ -181,7 +186,9 @@ ERRATA = [
                 lambda _, line, size, *__: line.repeat(1, 1, *size),
             )
         ],
-        probe=lambda device: functional.interpolate(numbers(device, 1, 2, 1), 3, mode="linear", align_corners=True),
+        probe=lambda device: functional.interpolate(
+            numbers(device, 1, 2, 1), 3, mode="linear", align_corners=True
+        ),
     ),
     Erratum(
         "nearest-exact-picks-neighbour",
@@ -190,7 +197,9 @@ ERRATA = [
         fault="`interpolate` in the mode `nearest-exact` picks a neighbour for some sizes, such as from 20 to 11.",
         remedy="The positions are computed on the CPU, and looked up on the device.",
         known=Known(),
-        mends=[Mend("_upsample_nearest_exact1d _upsample_nearest_exact2d", _resizes_unevenly, _nearest_by_lookup)],
+        mends=[
+            Mend("_upsample_nearest_exact1d _upsample_nearest_exact2d", _resizes_unevenly, _nearest_by_lookup)
+        ],
         probe=_probe_nearest,
     ),
     Erratum(
@@ -200,6 +209,8 @@ ERRATA = [
         fault="Nearest `interpolate` of a channels-last batch raises if the result has nearly 2³² elements.",
         remedy="The batch is taken in pieces.",
         known=Known(">=2.10,<2.14"),
-        mends=[Mend("upsample_nearest2d _upsample_nearest_exact2d", _is_huge_resize, _resize_in_batch_pieces)],
+        mends=[
+            Mend("upsample_nearest2d _upsample_nearest_exact2d", _is_huge_resize, _resize_in_batch_pieces)
+        ],
     ),
 ]

@@ -32,7 +32,11 @@ def _probe_adam(device: torch.device) -> bool:
     weight, grad, mean, square = ([given(device, [value] * 4)] for value in (1, 1, 0, 0))
     torch._fused_adamw_(
         *(weight, grad, mean, square, [], [given(device, 1)]),
-        **{"lr": 0.5, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0, "eps": 1e-8},
+        lr=0.5,
+        beta1=0.9,
+        beta2=0.99,
+        weight_decay=0,
+        eps=1e-8,
         amsgrad=False,
         maximize=False,
         found_inf=given(device, 1),
@@ -88,7 +92,12 @@ ERRATA = [
         remedy="torch's own kernel runs instead.",
         known=Known("<2.13", platform="Windows"),
         mends=[
-            Mend("ctc_loss.IntList ctc_loss.Tensor", lambda *_: uses_miopen(), without_miopen, above_autograd=True)
+            Mend(
+                "ctc_loss.IntList ctc_loss.Tensor",
+                lambda *_: uses_miopen(),
+                without_miopen,
+                above_autograd=True,
+            )
         ],
     ),
 ]

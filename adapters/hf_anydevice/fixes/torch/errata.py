@@ -24,7 +24,9 @@ def _devices_with_errata(backend: Backend) -> set[Backend]:
     symptom="Some of the device's kernels return wrong numbers with no error, or end the process. "
     "docs/errata.md lists them.",
     upstream="https://github.com/pytorch/pytorch/labels/module%3A%20correctness%20%28silent%29",
-    when=[Condition(lambda backend: bool(_devices_with_errata(backend)), "no erratum is known of this device")],
+    when=[
+        Condition(lambda backend: bool(_devices_with_errata(backend)), "no erratum is known of this device")
+    ],
     after=["bitsandbytes-without-binary"],
 )
 def kernel_errata(module: Any, backend: Backend, patch: Patcher) -> None:
