@@ -79,7 +79,7 @@ def corrupt(settings: Settings) -> None:
 
 
 def _build_name(settings: Settings) -> str:
-    """Each configuration has kernels of its own, so what a program has learnt of one must not serve another."""
+    """Each configuration has its own kernels, so what a program learns of one must not serve another."""
     sources = sorted(
         path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".h", ".cpp")
     )

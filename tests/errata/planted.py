@@ -1,4 +1,4 @@
-"""Faults that the simulator lacks: those of bitsandbytes' own library, and four that the real pytorch_ocl showed."""
+"""Faults that the simulator lacks: two of bitsandbytes' own library, and four of the real pytorch_ocl."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Each erratum mends users' calls that are wrong without it. The faults are the simulator's or torchvulkan's."""
+"""Each erratum mends users' calls that are wrong without it. Only torchvulkan's faults are real."""
 
 import functools
 import json
@@ -25,8 +25,8 @@ class Machine(NamedTuple):
 # Apart from `faults=all`: what it lacks, and what another way round would hide there.
 OTHERS = [
     Machine(
-        "mps,macos=27,faults=layer-norm-misreads-float32-weights,layer-norm-ignores-bias-strides,causal-mask-leaks,"
-        "product-of-32767-terms,large-variance-now-and-then,converting-download-offset,linear-batch-wraps,"
+        "mps,macos=27,faults=layer-norm-misreads-float32-weights,layer-norm-ignores-bias-strides,"
+        "causal-mask-leaks,product-of-32767-terms,large-variance-now-and-then,converting-download-offset,linear-batch-wraps,"
         "conv3d-of-contiguous-input,unique-of-large-integers",
         "strided-layer-norm-bias causal-mask-leaks products-of-32767-terms large-variance "
         "converting-download-offset linear-batch-wraps contiguous-conv3d unique-of-large-integers",

@@ -50,7 +50,7 @@ class Card:
         return State.REPORTED if erratum.is_reported_on(self.machine) else State.UNREPORTED
 
     def probe(self, errata: Sequence[Erratum], device: torch.device, guard: Callable[[], None]) -> None:
-        """`guard` puts the ways round in place for `states`. An erratum that finds no memory keeps waiting."""
+        """`guard` puts the ways round in place for `states`. A probe that finds no memory keeps waiting."""
         if all(erratum in self.states for erratum in errata):
             return
         with self._store.locked(), probing.leaving_no_trace(self._backend, device):

@@ -109,7 +109,7 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
 
 
 def _with_numbers(call: Callable[[], Any]) -> Any:
-    """torch hands a Python kernel the 2 of `x * 2` as a number, and takes it back only within a few operators.
+    """torch hands a Python kernel the 2 of `x * 2` as a number, and takes it back only in a few operators.
 
     Any tensor that we made of it would promote differently, so the call is made within one of those.
     """

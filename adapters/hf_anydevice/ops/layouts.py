@@ -1,4 +1,4 @@
-"""Runs an operator on tensors that are laid out, or stored, in a plainer way. Each takes the operator first."""
+"""Runs an operator on tensors that are laid out in a plainer way. Each takes the operator first."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Apple's kernel reads past a sum of so many terms. A product with a shorter side than 16 takes another kernel.
+# Apple's kernel reads past a sum of so many terms. A product with a side under 16 takes another kernel.
 FAULTY_TERMS, _SHORTEST_SIDE = 2**15 - 1, 16
 _PIECE = 2**14
 

@@ -87,7 +87,8 @@ ERRATA = [
         "cpu-scalar-offset",
         "mps",
         f"{TORCH}/issues/187117",
-        fault="Arithmetic with one entry of a CPU tensor, such as `latents * sigmas[i]`, uses entry 0 instead.",
+        fault="Arithmetic with one entry of a CPU tensor, such as `latents * sigmas[i]`, uses entry 0 "
+        "instead.",
         remedy="The entry is copied first.",
         known=Known("<2.14"),
         mends=[Mend(_BINARY, _has_offset_cpu_scalar, _with_scalars_copied)],
@@ -97,7 +98,8 @@ ERRATA = [
         "bitwise-scalar-offset",
         "mps",
         f"{TORCH}/issues/182822",
-        fault="Bitwise logic with one entry of a device tensor, such as `mask & done[i]`, uses entry 0 instead.",
+        fault="Bitwise logic with one entry of a device tensor, such as `mask & done[i]`, uses entry 0 "
+        "instead.",
         remedy="The entry is copied first.",
         known=Known("<2.13", ">=15"),
         mends=[

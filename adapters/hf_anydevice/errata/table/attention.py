@@ -279,8 +279,8 @@ ERRATA = [
         "attention-takes-query-width",
         "mps",
         f"{TORCH}/issues/176767",
-        fault="Attention returns the wrong shape if the values' heads differ in size from the queries', as in "
-        "DeepSeek.",
+        fault="Attention returns the wrong shape if the values' heads differ in size from the queries', as "
+        "in DeepSeek.",
         remedy=_MATH,
         known=Known("<2.12"),
         mends=_mend(
@@ -329,7 +329,8 @@ ERRATA = [
         "wide-heads-leave-strips",
         "rocm",
         f"{ROCM}/legacy-rocm-build/issues/6601",
-        fault="Fused attention leaves strips of bad values for heads that are 384 wide, as in Qwen-Image's VAE.",
+        fault="Fused attention leaves strips of bad values for heads that are 384 wide, as in Qwen-Image's "
+        "VAE.",
         remedy=_MATH,
         known=Known(">=2.11", ">=7.14,<7.15", ("gfx1201",)),
         mends=_mend(lambda call: _WIDEST_HEAD < call.query.shape[-1] <= 384, _by_math),
@@ -406,7 +407,8 @@ ERRATA = [
         "rocm",
         f"{ROCM}/aotriton/issues/54",
         fault="Fused attention in half precision gives NaN for very large scores, as in SAM 2.1.",
-        remedy="Each result is checked, which waits for the GPU, and one that is not finite is computed again.",
+        remedy="Each result is checked, which waits for the GPU, and one that is not finite is computed "
+        "again.",
         known=Known(chips=("gfx942", "gfx1151")),
         mends=_mend(lambda call: call.is_half, _again_if_not_finite),
         probe=_probe_large_scores,

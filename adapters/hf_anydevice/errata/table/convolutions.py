@@ -224,7 +224,8 @@ ERRATA = [
         "strided-convolution-weight",
         "mps",
         f"{TORCH}/issues/192212",
-        fault="`conv2d` and its gradients misread a weight that is not contiguous, such as a slice of a 3-D one.",
+        fault="`conv2d` and its gradients misread a weight that is not contiguous, such as a slice of a 3-D "
+        "one.",
         remedy="The weight is made contiguous first.",
         known=Known("<2.14", ">=15"),
         mends=_mends(

@@ -53,8 +53,8 @@ ERRATA = [
         "converting-download-offset",
         "mps",
         f"{TORCH}/issues/194344",
-        fault='Slices that change dtype on their way to the CPU, as in `x[64:].to("cpu", dtype)`, are read from '
-        "the wrong address.",
+        fault='Slices that change dtype on their way to the CPU, as in `x[64:].to("cpu", dtype)`, are read '
+        "from the wrong address.",
         remedy=_REMEDY,
         known=Known("<2.14"),
         mends=[Mend("copy_", _converts_from_offset, _in_two_steps)],
@@ -64,7 +64,8 @@ ERRATA = [
         "narrowing-download",
         "mps",
         f"{TORCH}/issues/189563",
-        fault="Tensors that are copied to the CPU in another dtype, no wider than their own, are overwritten.",
+        fault="Tensors that are copied to the CPU in another dtype, no wider than their own, are "
+        "overwritten.",
         remedy=_REMEDY,
         known=Known("<2.14"),
         mends=[Mend("copy_", _narrows, _in_two_steps)],

@@ -77,7 +77,8 @@ ERRATA = [
         "linear-of-long-transposed-input",
         "mps",
         f"{TORCH}/issues/113586",
-        fault="A linear layer ends the process on a long input of shape (L, 1, D) that was made by transposing.",
+        fault="A linear layer ends the process on a long input of shape (L, 1, D) that was made by "
+        "transposing.",
         remedy="The input is copied first.",
         known=Known(),
         mends=[Mend("linear", _has_overflowing_strides, _on_fresh_inputs)],
@@ -138,8 +139,8 @@ ERRATA = [
         "half-linear-varies",
         "mps",
         f"{TORCH}/issues/180776",
-        fault="A half-precision linear layer without bias gives other results from call to call, for some shapes "
-        "of three or more dimensions.",
+        fault="A half-precision linear layer without bias gives other results from call to call, for some "
+        "shapes of three or more dimensions.",
         remedy="The input is flattened to a matrix.",
         known=Known("<2.13", chips=("M5",)),
         mends=[Mend("linear", _is_batched_half, _flattened)],
@@ -150,7 +151,8 @@ ERRATA = [
         "half-linear-gradient-varies",
         "mps",
         f"{TORCH}/issues/181936",
-        fault="The gradient of a half-precision linear layer's input differs from call to call, for some shapes.",
+        fault="The gradient of a half-precision linear layer's input differs from call to call, for some "
+        "shapes.",
         remedy="The gradient is flattened to a matrix.",
         known=Known("<2.13", chips=("M5",)),
         mends=[

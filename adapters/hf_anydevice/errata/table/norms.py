@@ -157,7 +157,8 @@ ERRATA = [
         "mixed-layer-norm",
         "mps",
         f"{TORCH}/issues/190054",
-        fault="`layer_norm` of a half-precision input misreads float32 weights, and its gradient ends the process.",
+        fault="`layer_norm` of a half-precision input misreads float32 weights, and its gradient ends the "
+        "process.",
         remedy="It runs in float32.",
         known=Known("<2.14"),
         mends=[
@@ -174,7 +175,8 @@ ERRATA = [
         "small-variance",
         "mps",
         f"{TORCH}/issues/190491",
-        fault="`layer_norm` takes a variance below 1e-6 for zero, and so scales nearly constant rows far too much.",
+        fault="`layer_norm` takes a variance below 1e-6 for zero, and so scales nearly constant rows far too "
+        "much.",
         remedy="Every layer norm is computed in two passes, which takes longer.",
         known=Known("<2.14"),
         mends=[Mend("native_layer_norm", _fits, _in_two_passes)],
@@ -204,7 +206,8 @@ ERRATA = [
         "layer-norm-of-frozen-input",
         "mps",
         f"{TORCH}/issues/183825",
-        fault="`layer_norm` gives its weights garbage gradients if its input needs none, as after a frozen layer.",
+        fault="`layer_norm` gives its weights garbage gradients if its input needs none, as after a frozen "
+        "layer.",
         remedy="The input's gradient is computed too, and dropped.",
         known=Known("<2.13"),
         mends=[
@@ -246,8 +249,8 @@ ERRATA = [
         "norm-gradient-overruns-scratch",
         "rocm",
         f"{TORCH}/issues/193016",
-        fault="The gradient of `layer_norm` over more than 65,536 rows ends the process, if it normalizes several "
-        "dimensions or has a bias but no weight.",
+        fault="The gradient of `layer_norm` over more than 65,536 rows ends the process, if it normalizes "
+        "several dimensions or has a bias but no weight.",
         remedy="The parameters' gradients are summed apart.",
         known=Known(">=2.8"),
         mends=[Mend("native_layer_norm_backward", _overruns_scratch, _parameters_by_sums)],
@@ -256,7 +259,8 @@ ERRATA = [
         "layer-norm-of-many-rows",
         "rocm",
         f"{TORCH}/issues/184826",
-        fault="`layer_norm` leaves the rows after the first 2²³ unwritten, if their width is no multiple of 4.",
+        fault="`layer_norm` leaves the rows after the first 2²³ unwritten, if their width is no multiple of "
+        "4.",
         remedy="The rows are taken in pieces.",
         known=Known("<2.14"),
         mends=[Mend("native_layer_norm", _has_too_many_rows, _in_row_pieces)],
@@ -281,7 +285,8 @@ ERRATA = [
         "batch-norm-does-not-compile",
         "rocm",
         f"{ROCM}/rocm-libraries/issues/2169",
-        fault="`batch_norm` in training, and `instance_norm`, raise because MIOpen cannot compile their kernel.",
+        fault="`batch_norm` in training, and `instance_norm`, raise because MIOpen cannot compile their "
+        "kernel.",
         remedy="torch's own kernel runs instead.",
         known=Known(chips=("gfx1151", "gfx1200")),
         mends=[

@@ -1,4 +1,4 @@
-"""Matrix products. The last two operands are the factors, and one before them is what the product is added to."""
+"""Matrix products. The last two operands are the factors, and the product is added to one before them."""
 
 from __future__ import annotations
 
@@ -184,8 +184,8 @@ ERRATA = [
         "long-products",
         "mps",
         f"{TORCH}/issues/177116",
-        fault="A matrix product over 32,767 terms or more, as in the backward pass of a large vocabulary's head, "
-        "adds in what lies behind its operands.",
+        fault="A matrix product over 32,767 terms or more, as in the backward pass of a large vocabulary's "
+        "head, adds in what lies behind its operands.",
         remedy=_IN_PIECES,
         # The mend of torch 2.14 is reported to miss a length of exactly 32,767, which the next row has.
         known=Known("<2.14", chips=_OLD_APPLE_CHIPS),
@@ -227,8 +227,8 @@ ERRATA = [
         "long-batched-products",
         "mps",
         f"{TORCH}/issues/195163",
-        fault="A batched product over 32,767 terms or more, as in attention over so many keys, adds in what lies "
-        "behind its operands.",
+        fault="A batched product over 32,767 terms or more, as in attention over so many keys, adds in what "
+        "lies behind its operands.",
         remedy=_IN_PIECES,
         known=Known(chips=_OLD_APPLE_CHIPS),
         mends=[Mend(f"{_BATCHED} addbmm", _sums_long, summed_in_pieces, FAULTY_TERMS)],
@@ -240,8 +240,8 @@ ERRATA = [
         "ignored-operand-is-read",
         "mps",
         f"{TORCH}/issues/187521",
-        fault="`baddbmm` with `beta=0` lets NaN through from the buffer that it should ignore, so sliced attention "
-        "gives black images.",
+        fault="`baddbmm` with `beta=0` lets NaN through from the buffer that it should ignore, so sliced "
+        "attention gives black images.",
         remedy="The kernel is given a zero instead.",
         known=Known("<2.14"),
         mends=[
@@ -257,7 +257,8 @@ ERRATA = [
         "expanded-factor",
         "mps",
         f"{TORCH}/issues/180201",
-        fault="A matrix product with an expanded factor, such as the gradient of `y.sum()`, has rows of zeros.",
+        fault="A matrix product with an expanded factor, such as the gradient of `y.sum()`, has rows of "
+        "zeros.",
         remedy="The factor is made contiguous first.",
         known=Known("<2.12", "<26.4"),
         mends=[
@@ -270,8 +271,8 @@ ERRATA = [
         "wide-product-of-many-rows",
         "mps",
         f"{TORCH}/issues/122045",
-        fault="A product with more than 32,768 columns and more than 1,024 rows, as a language model's head on a "
-        "large batch, is wrong.",
+        fault="A product with more than 32,768 columns and more than 1,024 rows, as a language model's head "
+        "on a large batch, is wrong.",
         remedy="The rows are taken in pieces.",
         known=Known("<2.6"),
         mends=[
@@ -312,8 +313,8 @@ ERRATA = [
         "partial-bfloat16-tile",
         "rocm",
         f"{ROCM}/rocm-libraries/issues/7992",
-        fault="A bfloat16 product reads past a transposed factor whose width is no multiple of 64, such as a LoRA "
-        "adapter. Sooner or later that resets the GPU.",
+        fault="A bfloat16 product reads past a transposed factor whose width is no multiple of 64, such as a "
+        "LoRA adapter. Sooner or later that resets the GPU.",
         remedy="The factor is padded with zeros.",
         known=Known(system=">=7.2", chips=_RDNA4),
         mends=[Mend(f"{_FLAT} {_BATCHED}", _has_partial_tile, _with_whole_tiles)],

@@ -51,7 +51,8 @@ ERRATA = [
         "exponential-gives-zero",
         "mps",
         f"{TORCH}/issues/192577",
-        fault="`exponential_` now and then gives zero, and `multinomial` then samples a token that has no chance.",
+        fault="`exponential_` now and then gives zero, and `multinomial` then samples a token that has no "
+        "chance.",
         remedy="Such a zero is raised to the least true draw.",
         known=Known("<2.14"),
         mends=[Mend("exponential_", always, _without_zeros)],
@@ -60,7 +61,8 @@ ERRATA = [
         "strided-random-fill",
         "mps",
         f"{TORCH}/issues/165257",
-        fault="`normal_`, `uniform_` and other random fills leave a tensor unchanged if it is not contiguous.",
+        fault="`normal_`, `uniform_` and other random fills leave a tensor unchanged if it is not "
+        "contiguous.",
         remedy="They fill a copy, which is copied back.",
         known=Known("<2.10", "<15"),
         mends=[Mend(_FILLS, has_strided_target, through_a_copy)],
@@ -70,7 +72,8 @@ ERRATA = [
         "random-fill-repeats",
         "mps",
         f"{TORCH}/issues/147624",
-        fault="Random tensors of five dimensions or more, such as a video's latents, repeat along the first ones.",
+        fault="Random tensors of five dimensions or more, such as a video's latents, repeat along the first "
+        "ones.",
         remedy="They are drawn flat.",
         known=Known("<2.7"),
         mends=[Mend(_FILLS, lambda target, *_, **__: target.dim() > 4, _filled_flat)],

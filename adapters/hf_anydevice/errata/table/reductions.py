@@ -13,7 +13,7 @@ from ..row import Erratum, Known, Mend, When
 from ._common import HALVES, TORCH, Limits, always, given, numbers
 
 _LOW_BITS = 2**32 - 1
-# The report's tensor has 3.7 million elements, and gives no threshold. Below this one group of threads reduces.
+# The report's tensor has 3.7 million elements. It gives no threshold, so this one is cautious.
 _MANY = 2**15
 _WARP_SORT = 256
 
@@ -21,7 +21,7 @@ _WARP_SORT = 256
 def _extreme_by_halves(
     operator: Any, values: Tensor, dim: Sequence[int] = (), keepdim: bool = False
 ) -> Tensor:
-    """The upper halves are compared as int32. The lower ones are never negative, so a stray zero is harmless."""
+    """The upper halves are compared as int32. The lower are never negative, so a stray 0 is harmless."""
     is_least = "min" in operator.__name__
     values = ~values if is_least else values
     upper = (values >> 32).int()
@@ -139,7 +139,8 @@ ERRATA = [
         "extremes-of-int64",
         "mps",
         f"{TORCH}/pull/191104",
-        fault="The greatest of int64 values that are all negative, or the least of positive ones, comes out as 0.",
+        fault="The greatest of int64 values that are all negative, or the least of positive ones, comes out "
+        "as 0.",
         remedy="The values' upper and lower halves are compared apart.",
         known=Known(">=2.13,<2.14"),
         mends=[
@@ -170,7 +171,8 @@ ERRATA = [
         "scan-along-outer-dimension",
         "mps",
         f"{TORCH}/issues/187105",
-        fault="`cumsum`, `cumprod` and `sort` end the process along a dimension that is not among the last four.",
+        fault="`cumsum`, `cumprod` and `sort` end the process along a dimension that is not among the last "
+        "four.",
         remedy="The tensor is folded to three dimensions.",
         known=Known("<2.14"),
         mends=[Mend("cumsum cumprod sort.stable", _is_along_outer_dimension, _in_three_dimensions)],

@@ -112,8 +112,8 @@ ERRATA = [
         "padding-of-large-frames",
         "mps",
         f"{TORCH}/issues/194922",
-        fault="Padding a tensor of five dimensions destroys its data if a frame has 65,536 elements or more, as "
-        "in the VAEs of Wan and Qwen-Image.",
+        fault="Padding a tensor of five dimensions destroys its data if a frame has 65,536 elements or more, "
+        "as in the VAEs of Wan and Qwen-Image.",
         remedy="The data is copied into a filled tensor, or padded in four dimensions.",
         known=Known("<2.15"),
         mends=[
@@ -194,7 +194,8 @@ ERRATA = [
         "nearest-exact-picks-neighbour",
         "mps",
         f"{TORCH}/issues/134430",
-        fault="`interpolate` in the mode `nearest-exact` picks a neighbour for some sizes, such as from 20 to 11.",
+        fault="`interpolate` in the mode `nearest-exact` picks a neighbour for some sizes, such as from 20 "
+        "to 11.",
         remedy="The positions are computed on the CPU, and looked up on the device.",
         known=Known(),
         mends=[

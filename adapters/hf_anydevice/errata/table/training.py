@@ -62,7 +62,8 @@ ERRATA = [
         "fused-adam-ignores-scaler",
         "mps",
         f"{TORCH}/pull/186360",
-        fault="Fused Adam, which is Trainer's default, ignores the loss scaler and takes steps that overflowed.",
+        fault="Fused Adam, which is Trainer's default, ignores the loss scaler and takes steps that "
+        "overflowed.",
         remedy="Such a step is skipped, and the gradients are unscaled first.",
         known=Known("<2.13"),
         mends=[Mend(_ADAM, _is_scaled, _unscale_first)],
