@@ -308,6 +308,11 @@ def partial_bfloat16_tile(device):
 
 
 @call()
+def float32_products_are_wrong(device):
+    return trained(nn.Linear(256, 256), draw(device, 2, 128, 256))
+
+
+@call()
 def grouped_product_crashes(device):
     ends = torch.tensor([8, 8, 24], dtype=torch.int32).to(device)
     return torch._grouped_mm(

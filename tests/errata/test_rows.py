@@ -59,7 +59,7 @@ OTHERS = [
         shrink=65536,
         pretend=(("chip", "gfx1150"),),
     ),
-    Machine("rocm,arch=gfx1030,rocm=6.1,faults=half-conv1d-crashes", "", "half-conv1d-crashes"),
+    Machine("rocm,arch=gfx1030,rocm=6.1,faults=half-conv1d-crashes,float32-product-of-256", "float32-products-are-wrong", "half-conv1d-crashes"),
     Machine(
         "rocm,arch=gfx1201,faults=grouped-product-has-no-kernel,ctc-loss-crashes",
         "",

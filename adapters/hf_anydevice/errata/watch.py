@@ -71,10 +71,11 @@ class Watch:
 
     def _probe(self, errata: Sequence[Erratum], device: torch.device) -> None:
         with self._lock:
-            self._cards[device.index or 0].probe(
-                [row for row in errata if row.can_probe()], device, self.guard
-            )
-            self.guard()
+            ready = [erratum for erratum in errata if erratum.can_probe()]
+            try:
+                self._cards[device.index or 0].probe(ready, device, self.guard)
+            finally:
+                self.guard()
 
     def _tests(self, erratum: Erratum, is_waiting: bool) -> Iterator[tuple[tuple[Any, bool], Test]]:
         for mend, operator in _operators_of(erratum):

@@ -1,7 +1,8 @@
-"""`scaled_dot_product_attention`. It is guarded before torch chooses a kernel, and so above autograd."""
+"""`scaled_dot_product_attention`. Most rows guard it above autograd, before torch chooses a kernel."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -49,7 +50,7 @@ class _Call(NamedTuple):
 
     def in_query_slices(self, attend: Callable[[_Call], Tensor], most_scores: int) -> Tensor:
         length, keys = self.query.shape[-2], self.key.shape[-2]
-        step = rows_within(most_scores, self.query.shape[:-2].numel() * keys)
+        step = rows_within(most_scores, math.prod(self.query.shape[:-2]) * keys)
         if length <= step:
             return attend(self)
         results = []
@@ -64,15 +65,19 @@ class _Call(NamedTuple):
         return torch.cat(results, -2)
 
 
-def _mend(trigger: Callable[[_Call], object], way_round: Callable[[Any, _Call], Tensor]) -> list[Mend]:
+def _mend(trigger: Callable[..., object], way_round: Callable[[Any, _Call], Tensor]) -> Mend:
+    def attend(operator: Any, *arguments: Any, **options: Any) -> Tensor:
+        return way_round(operator, _Call(*arguments, **options))
+
+    return Mend("scaled_dot_product_attention", trigger, attend, above_autograd=True)
+
+
+def _mends(trigger: Callable[[_Call], object], way_round: Callable[[Any, _Call], Tensor]) -> list[Mend]:
     def meets(*arguments: Any, **options: Any) -> object:
         call = _Call(*arguments, **options)
         return min(map(Tensor.dim, call[:3])) > 1 and trigger(call)
 
-    def attend(operator: Any, *arguments: Any, **options: Any) -> Tensor:
-        return way_round(operator, _Call(*arguments, **options))
-
-    return [Mend("scaled_dot_product_attention", meets, attend, above_autograd=True)]
+    return [_mend(meets, way_round)]
 
 
 def _math(call: _Call) -> Tensor:
@@ -116,13 +121,22 @@ def _again_if_not_finite(operator: Any, call: _Call) -> Tensor:
     return result if result.isfinite().all() else _by_math(operator, call)
 
 
+def _drops_without_grad(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any = None, dropout_p: float = 0, *_: Any, **__: Any
+) -> bool:
+    """Nearly every call on a Mac is asked this, so it reads the arguments as they come."""
+    return 0 < dropout_p <= 1 and not _Call(query, key, value).needs_grad
+
+
 def _has_huge_scores(query: Tensor, key: Tensor, *_: Any, **__: Any) -> bool:
-    """Every call on a Mac is asked this, so it reads the arguments as they come."""
-    return query.dim() > 1 and key.dim() > 1 and query.shape[:-1].numel() * key.shape[-2] > Limits.uint32
+    return query.shape[:-1].numel() * key.shape[-2] > Limits.uint32
 
 
-def _in_smaller_calls(operator: Any, *arguments: Any, **options: Any) -> Tensor:
-    return _Call(*arguments, **options).in_query_slices(lambda part: part.by(operator), Limits.int32)
+def _in_smaller_calls(operator: Any, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    """This is Metal's kernel itself. torch drops its second result, the weights."""
+    call = _Call(*arguments[:6], **options)
+    result = call.in_query_slices(lambda part: part.by(operator)[0], Limits.int32)
+    return result, result.new_empty(()).expand(*result.shape[:-1], call.key.shape[-2])
 
 
 def _heads(device: torch.device, *shape: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
@@ -214,7 +228,7 @@ ERRATA = [
         "reentrant checkpointing.",
         remedy=_MATH,
         known=Known(">=2.5,<2.16"),
-        mends=_mend(lambda call: 0 < call.dropout_p <= 1 and not call.needs_grad, _by_math),
+        mends=[_mend(_drops_without_grad, _by_math)],
         probe=_probe_dropout,
         raises=True,
     ),
@@ -225,7 +239,7 @@ ERRATA = [
         fault="Attention gives NaN for a query whose keys are all masked, as in a left-padded batch.",
         remedy="The row is opened, and its result is set to zero.",
         known=Known("<2.13"),
-        mends=_mend(lambda call: call.mask is not None, _with_blind_rows_opened),
+        mends=_mends(lambda call: call.mask is not None, _with_blind_rows_opened),
         probe=_probe_blind_rows,
     ),
     Erratum(
@@ -235,7 +249,7 @@ ERRATA = [
         fault="Causal attention in half precision lets three of four queries see later tokens.",
         remedy=_MATH,
         known=Known("<2.13"),
-        mends=_mend(lambda call: call.is_causal and call.is_half and not call.needs_grad, _by_math),
+        mends=_mends(lambda call: call.is_causal and call.is_half and not call.needs_grad, _by_math),
         probe=_probe_causal,
     ),
     Erratum(
@@ -245,7 +259,7 @@ ERRATA = [
         fault="Half-precision attention of up to 8 queries over 1,024 keys or more writes past its buffers.",
         remedy="It runs in float32.",
         known=Known(">=2.8,<2.11"),
-        mends=_mend(
+        mends=_mends(
             lambda call: call.is_half and call.key.shape[-2] >= _MANY_KEYS and call.is_short, _in_float32
         ),
         probe=_probe_decoding,
@@ -258,7 +272,7 @@ ERRATA = [
         fault="Attention of up to 8 queries misreads heads that were made by transposing.",
         remedy="They are made contiguous first.",
         known=Known(">=2.8,<2.12"),
-        mends=_mend(
+        mends=_mends(
             lambda call: call.is_short and not all(map(Tensor.is_contiguous, call[:3])), _on_contiguous
         ),
         probe=_probe_transposed,
@@ -270,7 +284,7 @@ ERRATA = [
         fault="Attention of up to 8 queries reads the wrong part of a mask that the heads share.",
         remedy="Each head gets a copy of the mask.",
         known=Known("<2.13"),
-        mends=_mend(
+        mends=_mends(
             lambda call: call.mask is not None and call.mask.dim() > 2 and call.is_short, _with_whole_mask
         ),
         probe=_probe_mask(2, 4, 8, 64, dtype=torch.float32, mask_dtype=torch.float32),
@@ -283,7 +297,7 @@ ERRATA = [
         "in DeepSeek.",
         remedy=_MATH,
         known=Known("<2.12"),
-        mends=_mend(
+        mends=_mends(
             lambda call: call.value.shape[-1] != call.query.shape[-1] and not call.needs_grad, _by_math
         ),
         probe=lambda device: [
@@ -299,7 +313,7 @@ ERRATA = [
         fault="On some nightly builds, half-precision attention of more than 8 queries is scrambled.",
         remedy=_MATH,
         known=None,
-        mends=_mend(lambda call: call.is_half and not (call.is_short or call.needs_grad), _by_math),
+        mends=_mends(lambda call: call.is_half and not (call.is_short or call.needs_grad), _by_math),
         probe=lambda device: _attention(*_heads(device, 1, 2, 64, 128, dtype=torch.float16)),
     ),
     Erratum(
@@ -310,7 +324,7 @@ ERRATA = [
         remedy="The queries are taken in pieces.",
         known=Known(),
         mends=[
-            Mend("scaled_dot_product_attention", _has_huge_scores, _in_smaller_calls, above_autograd=True)
+            Mend("_scaled_dot_product_attention_math_for_mps", _has_huge_scores, _in_smaller_calls)
         ],
     ),
     Erratum(
@@ -320,7 +334,7 @@ ERRATA = [
         fault="Fused attention leaves its result unwritten for heads wider than 256, as in most VAEs.",
         remedy=_MATH,
         known=Known(">=2.13,<2.15", chips=("gfx11",)),
-        mends=_mend(lambda call: max(call.query.shape[-1], call.value.shape[-1]) > _WIDEST_HEAD, _by_math),
+        mends=_mends(lambda call: max(call.query.shape[-1], call.value.shape[-1]) > _WIDEST_HEAD, _by_math),
         probe=_probe_wide(512),
         raises=True,
         **_ON_ROCM,
@@ -333,7 +347,7 @@ ERRATA = [
         "VAE.",
         remedy=_MATH,
         known=Known(">=2.11", ">=7.14,<7.15", ("gfx1201",)),
-        mends=_mend(lambda call: _WIDEST_HEAD < call.query.shape[-1] <= 384, _by_math),
+        mends=_mends(lambda call: _WIDEST_HEAD < call.query.shape[-1] <= 384, _by_math),
         probe=_probe_wide(384),
         trusts_reports=True,
         **_ON_ROCM,
@@ -345,7 +359,7 @@ ERRATA = [
         fault="Fused attention gives NaN if the mask has another dtype than the queries.",
         remedy=_MATH,
         known=Known("<2.7"),
-        mends=_mend(
+        mends=_mends(
             lambda call: call.mask is not None and call.mask.dtype not in (torch.bool, call.query.dtype),
             _by_math,
         ),
@@ -359,7 +373,7 @@ ERRATA = [
         fault="Fused attention is wrong under a mask, as for a left-padded batch.",
         remedy=_MATH,
         known=Known(">=2.6,<2.7", chips=("gfx90a",)),
-        mends=_mend(lambda call: call.mask is not None, _by_math),
+        mends=_mends(lambda call: call.mask is not None, _by_math),
         probe=_probe_mask(2, 2, 16, 64, dtype=torch.float16, mask_dtype=torch.float16),
         **_ON_ROCM,
     ),
@@ -370,7 +384,7 @@ ERRATA = [
         fault="Fused attention misreads transposed values beside contiguous queries and keys.",
         remedy="The values are made contiguous first.",
         known=Known(">=2.9,<2.10", chips=("gfx942",)),
-        mends=_mend(lambda call: call.key.is_contiguous() and not call.value.is_contiguous(), _on_contiguous),
+        mends=_mends(lambda call: call.key.is_contiguous() and not call.value.is_contiguous(), _on_contiguous),
         probe=_probe_transposed_value,
         **_ON_ROCM,
     ),
@@ -381,7 +395,7 @@ ERRATA = [
         fault="On some builds, fused causal attention fails to launch, and the next call raises.",
         remedy=_MATH,
         known=None,
-        mends=_mend(lambda call: call.is_causal and call.is_half, _by_math),
+        mends=_mends(lambda call: call.is_causal and call.is_half, _by_math),
         probe=lambda device: (
             _attention(*_heads(device, 1, 16, 8, 128, dtype=torch.bfloat16), is_causal=True) * 2
         ),
@@ -395,7 +409,7 @@ ERRATA = [
         fault="Fused causal attention in float32 with heads of 80 gives NaN gradients in half of the calls.",
         remedy=_MATH,
         known=Known(chips=("gfx1150",)),
-        mends=_mend(
+        mends=_mends(
             lambda call: (
                 call.is_causal and call.query.shape[-1] == 80 and not call.is_half and call.needs_grad
             ),
@@ -410,7 +424,7 @@ ERRATA = [
         remedy="Each result is checked, which waits for the GPU, and one that is not finite is computed "
         "again.",
         known=Known(chips=("gfx942", "gfx1151")),
-        mends=_mend(lambda call: call.is_half, _again_if_not_finite),
+        mends=_mends(lambda call: call.is_half, _again_if_not_finite),
         probe=_probe_large_scores,
         **_ON_ROCM,
     ),

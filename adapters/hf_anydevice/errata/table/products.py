@@ -166,6 +166,10 @@ def _with_whole_tiles(operator: Any, *operands: Tensor, **factors: Any) -> Tenso
     return operator(*added, left, right, **factors)[..., : shape[-2], : shape[-1]].contiguous()
 
 
+def _in_float64(operator: Any, *operands: Tensor, **factors: Any) -> Tensor:
+    return operator(*(part.double() for part in operands), **factors).float()
+
+
 def _group_by_group(
     _: Any, rows: Tensor, weights: Tensor, ends: Any = None, bias: Any = None, dtype: Any = None
 ) -> Tensor:
@@ -318,6 +322,16 @@ ERRATA = [
         remedy="The factor is padded with zeros.",
         known=Known(system=">=7.2", chips=_RDNA4),
         mends=[Mend(f"{_FLAT} {_BATCHED}", _has_partial_tile, _with_whole_tiles)],
+    ),
+    Erratum(
+        "float32-products-are-wrong",
+        "rocm",
+        f"{ROCM}/rocm-libraries/issues/11530",
+        fault="Some float32 products are wrong with the rocBLAS that Ubuntu 26.04 brings.",
+        remedy="They run in float64.",
+        known=None,
+        mends=[Mend(f"{_FLAT} {_BATCHED}", lambda *parts, **_: parts[-1].dtype == torch.float32, _in_float64)],
+        probe=lambda device: numbers(device, 256, 256) @ numbers(device, 256, 256, seed=1),
     ),
     Erratum(
         "grouped-product-crashes",
