@@ -33,10 +33,10 @@ OTHERS = [
         "mixed-layer-norm",
     ),
     Machine(
-        "mps,shrink=65536,faults=lookup-in-huge-table,huge-concatenation,huge-batched-product,long-strided-sort,"
-        "huge-attention-scores,conv3d-of-channels-last-input",
-        "lookup-in-huge-table huge-concatenation huge-batched-product sort-of-many-columns huge-attention-scores "
-        "channels-last-conv3d",
+        "mps,shrink=65536,faults=lookup-in-huge-table,huge-concatenation,huge-batched-product,"
+        "long-strided-sort,huge-attention-scores,conv3d-of-channels-last-input",
+        "lookup-in-huge-table huge-concatenation huge-batched-product sort-of-many-columns "
+        "huge-attention-scores channels-last-conv3d",
         shrink=65536,
     ),
     Machine(

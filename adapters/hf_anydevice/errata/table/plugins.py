@@ -158,7 +158,7 @@ ERRATA = [
         mends=[
             Mend(
                 "mm addmm bmm baddbmm",
-                lambda *operands, **_: sides(*operands)[1] >= _MOST_TERMS,
+                lambda *operands, **_: sides(*operands)[1] > _MOST_TERMS,
                 summed_in_pieces,
                 _MOST_TERMS,
             )
