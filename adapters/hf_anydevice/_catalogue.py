@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 from importlib.metadata import EntryPoint, entry_points
@@ -37,6 +38,13 @@ def check_skipped() -> None:
         from .errata.table import ERRATA
 
         _variables.check_skipped_fixes(fix_names, [erratum.name for erratum in ERRATA])
+
+
+def import_all_targets() -> None:
+    """Import each module that a fix waits for, so that `status()` can tell of every fix."""
+    for module in dict.fromkeys(module for fix in catalogue() for module in fix.waits_for):
+        with contextlib.suppress(ImportError):  # the library or this module of it is not installed
+            importlib.import_module(module.removesuffix(".*"))
 
 
 def _added_by(entry: EntryPoint, known: dict[str, Fix]) -> dict[str, Fix]:

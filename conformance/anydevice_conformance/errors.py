@@ -1,4 +1,4 @@
-"""Imports nothing, so that the command can name a missing extra."""
+"""The error that the conformance commands raise for a wrong call or a bad file."""
 
 
 class ConformanceError(Exception):

@@ -13,8 +13,7 @@ from calls import CALLS
 from torch.utils._pytree import tree_leaves
 
 import hf_anydevice
-from hf_anydevice.errata import machine, switch
-from hf_anydevice.errata.table._common import Limits
+from hf_anydevice.errata import limits, machine, switch
 
 
 def results(call, device):
@@ -47,8 +46,8 @@ def why_wrong(call, device):
 
 
 def main(names, fatal=(), shrink=1, pretend=None):
-    for name in ("int32", "uint32", "sorted_columns", "normalized_rows"):
-        setattr(Limits, name, getattr(Limits, name) // shrink)
+    for name in ("INT32", "UINT32", "SORTED_COLUMNS", "NORMALIZED_ROWS"):
+        setattr(limits, name, getattr(limits, name) // shrink)
     if pretend:  # a release or a system that cannot be simulated
         describe = machine.describe
         machine.describe = lambda *arguments: describe(*arguments)._replace(**pretend)

@@ -59,7 +59,11 @@ OTHERS = [
         shrink=65536,
         pretend=(("chip", "gfx1150"),),
     ),
-    Machine("rocm,arch=gfx1030,rocm=6.1,faults=half-conv1d-crashes,float32-product-of-256", "float32-products-are-wrong", "half-conv1d-crashes"),
+    Machine(
+        "rocm,arch=gfx1030,rocm=6.1,faults=half-conv1d-crashes,float32-product-of-256",
+        "float32-products-are-wrong",
+        "half-conv1d-crashes",
+    ),
     Machine(
         "rocm,arch=gfx1201,faults=grouped-product-has-no-kernel,ctc-loss-crashes",
         "",
@@ -100,7 +104,7 @@ def test_a_call_is_wrong_without_its_erratum_and_right_with_it(name, request):
     outcome = outcomes(machine)[name]
     assert outcome["on"] == ""
     assert outcome["notices"] == 1
-    assert outcome["state"].endswith("worked round")
+    assert outcome["state"].endswith("worked round"), "and not on the CPU"
     if name in machine.fatal:
         assert drive(machine, [name], status=None, HF_ANYDEVICE_SKIP=name).returncode < 0
     else:

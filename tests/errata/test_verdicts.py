@@ -163,3 +163,19 @@ def test_a_program_notices_nothing_but_right_numbers(cache):
     run(
         "-m", "pytest", "-p", "no:cacheprovider", tests, simulate=f"mps,faults={faults}", PYTHONPATH=str(HERE)
     )
+
+
+def test_doctor_names_the_errata_and_says_which_are_worked_round():
+    simulate, skipped = (
+        "mps,faults=cpu-scalar-offset,unique-of-large-integers,tril-of-infinity",
+        "Tril_of_Infinity",
+    )
+    command = "-m", "hf_anydevice.cli", "doctor", "--json"
+    findings = json.loads(run(*command, simulate=simulate, HF_ANYDEVICE_SKIP=skipped).stdout)["findings"]
+    said = {(each["level"], each["message"]) for each in findings if each["check"] == "errata"}
+    assert (
+        "ok",
+        "Worked round: cpu-scalar-offset, unique-of-large-integers, attention-refuses-dropout.",
+    ) in said
+    assert ("warning", "Switched off, so such calls stay wrong: tril-of-infinity.") in said
+    assert [each for each in findings if each["check"] == "variable"] == []

@@ -145,7 +145,7 @@ def test_a_compiled_function_still_compiles_and_is_verified():
 
 @pytest.mark.skipif("m1=1" not in os.environ["HF_ANYDEVICE_SIMULATE"], reason="for the chip with the fault")
 @pytest.mark.parametrize(("queries", "keys"), [(16, 33_000), (33_000, 16)])
-def test_tiles_stay_clear_of_long_products(queries, keys):
+def test_tiles_are_right_despite_long_products(queries, keys):
     parts = [randn(1, length, 1, 16).requires_grad_() for length in (queries, keys, keys)]
     with hf_anydevice.verify() as report, hf_anydevice.attention.force_kernel("tiled"):
         hf_anydevice.attention.flash_attn_func(*parts).square().sum().backward()

@@ -82,6 +82,7 @@ def test_both_faults_of_torchvulkan_are_found_and_the_printed_line_mends_them(vu
     assert found.stdout != right
     assert "1. add  loss.py:6" in found.stderr
     assert "2. clamp  loss.py:7" in found.stderr
+    assert "Erratum(" not in found.stderr, "the table has both"
     variable, _, value = found.stderr.split()[-1].partition("=")
     assert run(*VERIFY, "loss.py", **stock, **{variable: value}).stdout == right
     assert "The CPU has" in run("wrong_add.py", status=1, cwd=tmp_path).stdout
@@ -103,6 +104,7 @@ def test_a_fault_in_a_child_counts_and_the_script_keeps_its_own_status(tmp_path)
     )
     finished = run(*VERIFY, "parent.py", simulate="mps,corrupt=exp", cwd=tmp_path, status=1)
     assert "1 wrong operator on simulated mps" in finished.stderr
+    assert 'mends=[Mend("exp", always)]' in finished.stderr, "the start of a row is missing"
     (tmp_path / "parent.py").write_text("raise SystemExit(7)")
     run(*VERIFY, "parent.py", cwd=tmp_path, status=7)
 
@@ -124,12 +126,6 @@ def test_nothing_is_imported_unless_it_is_asked_for():
 def doctor(**settings):
     printed = run("-m", "hf_anydevice.cli", "doctor", "--json", status=1, HF_ANYDEVICE="0", **settings).stdout
     return {finding["check"]: finding for finding in json.loads(printed)["findings"]}
-
-
-def test_doctor_tries_the_known_faults():
-    finding = doctor(simulate="mps,m1=1,corrupt=addcmul_:unwritten")["kernels"]
-    assert finding["level"] == "problem"
-    assert finding["commands"][0].endswith("bmm,addcmul")
 
 
 @pytest.mark.slow
@@ -155,6 +151,6 @@ def test_the_suite_kernels_fails_on_a_faulty_device_and_shows_what_the_fixes_men
     command = "-m", "hf_anydevice.cli", "conformance", "run", "--suite=kernels", "--out", tmp_path
     run(*command, "--simulate=mps,m1=1,corrupt=erf:nan", "-k", "reported or erf", status=1)
     [result] = map(results.read, tmp_path.glob("*.json"))
-    mended = [test.id for test in result.tests if "long-products" in test.mended_by]
+    mended = [test.id for test in result.tests if "kernel-errata" in test.mended_by]
     assert any("long-batched-product" in name for name in mended)
     assert result.verdicts()[results.Verdict.FAILURE] == 1

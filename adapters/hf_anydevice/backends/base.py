@@ -68,8 +68,6 @@ class Backend:
     # Whether it builds and keeps a graph for each operator and shape, which also makes each call slow.
     compiles_each_shape = False
     pools_to_any_size = True
-    # Whether torch's attention applies dropout to inputs that need no gradient.
-    drops_attention_without_grad = True
     # Whether the table of errata has rows for it, and the variables that make torch choose other kernels.
     has_errata = False
     kernel_variables: tuple[str, ...] = ()

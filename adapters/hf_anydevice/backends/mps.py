@@ -58,7 +58,6 @@ class Mps(Backend):
     compiles_each_shape = True  # pytorch/pytorch#181213
     # Read in each release's binary: to try them would start the driver.
     pools_to_any_size = has_reached("torch", "2.16")
-    drops_attention_without_grad = is_older("torch", "2.5") or has_reached("torch", "2.16")
     has_errata = True
     kernel_variables = ("PYTORCH_MPS_PREFER_METAL", "PYTORCH_MPS_FAST_MATH", "PYTORCH_ENABLE_MPS_FALLBACK")
 

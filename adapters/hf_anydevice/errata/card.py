@@ -17,10 +17,10 @@ from .store import Store, Verdict
 class State(str, enum.Enum):
     ABSENT = "absent"
     WORKED_ROUND = "worked round"
-    ON_CPU = "computed on the CPU"
+    ON_CPU = "worked round on the CPU"
     # No probe has spoken, so the reports decide.
-    REPORTED = "reported here, and worked round"
-    UNREPORTED = "not reported here"
+    REPORTED = "reported for such machines, and worked round"
+    UNREPORTED = "not reported for such machines"
 
 
 PRESENT = frozenset({State.WORKED_ROUND, State.ON_CPU, State.REPORTED})

@@ -86,7 +86,10 @@ class Watch:
             meets = _any_call if is_waiting and erratum.when is When.FIRST_CALL else mend.trigger
             for form in (None, *forms):
                 take = functools.partial(self._take, erratum, mend, operator, form)
-                yield (form or operator, mend.above_autograd), Test(meets, take, mend.long_side)
+                yield (
+                    (form or operator, mend.above_autograd),
+                    Test(meets, take, mend.long_side, mend.elements),
+                )
 
     def _take(
         self, erratum: Erratum, mend: Mend, operator: Any, form: Any, /, *arguments: Any, **options: Any
@@ -97,7 +100,10 @@ class Watch:
         if state not in PRESENT or not mend.trigger(*arguments, **options):
             return NotImplemented
         if state is State.ON_CPU or mend.way_round is None:
-            compute, remedy = functools.partial(cpu.on_cpu, operator, self._backend), "The CPU computes them."
+            compute, remedy = (
+                functools.partial(cpu.on_cpu, operator, self._backend),
+                "The CPU computes such calls.",
+            )
         else:
             compute, remedy = functools.partial(mend.way_round, operator), erratum.remedy
         if not (probing.thread.is_probing or erratum in _announced):
@@ -116,6 +122,16 @@ class Watch:
                 return card.by_reports(erratum)
         # A probe that found no memory is left to the next run.
         return card.states.setdefault(erratum, card.by_reports(erratum))
+
+
+def survey(backend: Backend, device: torch.device) -> dict[Erratum, State]:
+    """The state of every erratum on this device, whether the fixes are on or off."""
+    watch, device = Watch(backend, skipped=()), torch.empty(0, device=device).device
+    try:
+        watch.start(device)
+        return watch.examine(device)
+    finally:
+        watch.stop()
 
 
 def _operators_of(erratum: Erratum) -> list[tuple[Mend, Any]]:

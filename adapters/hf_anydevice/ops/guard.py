@@ -30,8 +30,9 @@ class Test(NamedTuple):
 
     meets: Callable[..., object]
     take: Callable[..., Any]
-    # `meets` is asked only if one of the leading tensors has a side of this length.
+    # `meets` is asked only if the leading tensors have a side of this length, and so many elements in all.
     long_side: int = 0
+    elements: int = 0
 
 
 class Guard:
@@ -55,7 +56,7 @@ class Guard:
                 lay_over(self._library, operator, self._run_for_any_device, "BackendSelect")
 
     def ask(self, tests: Sequence[Test]) -> None:
-        self._measures, self._tests = any(test.long_side for test in tests), tests
+        self._measures, self._tests = any(test.long_side or test.elements for test in tests), tests
 
     def remove(self) -> None:
         self._library._destroy()
@@ -64,10 +65,15 @@ class Guard:
         """Every call pays for this, so it calls no Python function but the tests."""
         tensors = arguments[: self._tensor_count]
         has_numbers = not _NUMBERS.isdisjoint(map(type, tensors))
-        sides = itertools.chain((0,), *map(Tensor.size, tensors)) if self._measures else (0,)
-        longest = max(sides)
-        for meets, take, long_side in self._tests:
-            is_met = longest >= long_side and meets(*arguments, **options)
+        longest = total = 0
+        if self._measures:
+            tensors = tensors or arguments[0]  # which is a list of them
+            longest, total = (
+                max(itertools.chain((0,), *map(Tensor.size, tensors))),
+                sum(map(Tensor.numel, tensors)),
+            )
+        for meets, take, long_side, elements in self._tests:
+            is_met = longest >= long_side and total >= elements and meets(*arguments, **options)
             if is_met and (result := take(*arguments, **options)) is not NotImplemented:
                 return result
         if has_numbers:

@@ -1,4 +1,4 @@
-"""A child process that prints which device it finds, so that the runner itself needs no torch."""
+"""A child process that prints which device it finds, or its errata, so that the runner needs no torch."""
 
 from __future__ import annotations
 
@@ -41,7 +41,18 @@ def _find() -> Device | None:
     return Device(name, device.type, description, kind, profile, chosen)
 
 
+def _errata() -> dict[str, str]:
+    import torch  # noqa: F401
+
+    from hf_anydevice import backends
+    from hf_anydevice.errata.watch import survey
+
+    backend = backends.for_device(device := hf_anydevice.device())
+    states = survey(backend, device) if backend and backend.has_errata else {}
+    return {erratum.name: state.value for erratum, state in states.items()}
+
+
 if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):
-        found = _find()
+        found = _errata() if "errata" in sys.argv else _find()
     print(f"\n{msgspec.json.encode(found).decode()}")

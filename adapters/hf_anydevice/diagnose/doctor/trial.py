@@ -1,4 +1,4 @@
-"""Tries torch and the device in a child process, so that a crash or a hang becomes an answer."""
+"""The trial: a child process tries torch and the device, so that a crash or a hang can be reported."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from .machine import Machine
 # Starts each line that the child means for us: libraries print to the same stream.
 MARK = "hf-anydevice-trial:"
 IMPORT, DEVICE, COMPUTE, FIXES = "importing torch", "opening the device", "computing", "applying the fixes"
-KERNELS = "trying known faults"
+KERNELS = "probing for errata"
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.trial_steps import main; main()"
-# The trial leaves no cache behind, stays off the network, and sees the device under its own name.
+# The trial leaves no driver's cache behind, stays off the network, and sees the device under its own name.
 _VARIABLES = {
     "HF_ANYDEVICE_REDIRECT": "0",
     "HF_HUB_OFFLINE": "1",
@@ -52,9 +52,11 @@ class Trial:
     built_targets: list[str] = field(default_factory=list)
     # By dtype: the largest error of a matrix product, as a share of the largest entry.
     errors: dict[str, float] = field(default_factory=dict)
-    # By known fault that was tried: each wrong call. And what to set to go round them.
-    kernels: dict[str, list[str]] = field(default_factory=dict)
-    on_cpu: str = ""
+    # How many errata the table has for this kind of device; the state of each that this one has; and those
+    # among them that the user has switched off.
+    errata_count: int = 0
+    errata: dict[str, str] = field(default_factory=dict)
+    errata_off: list[str] = field(default_factory=list)
     fixes: list[dict[str, str]] = field(default_factory=list)
 
     @property
@@ -85,7 +87,7 @@ def run_trial(machine: Machine, seconds_per_step: float) -> Trial:
             trial.timed_out = True
             trial.failures[trial.last_step] = f"no answer within {seconds_per_step:g} s"
         finally:
-            child.kill()  # and no wait: a process that is stuck in a GPU driver does not die
+            child.kill()  # we do not wait, because a process that is stuck in a GPU driver does not die
     return trial
 
 

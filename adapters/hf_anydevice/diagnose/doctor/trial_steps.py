@@ -1,8 +1,7 @@
-"""The child's side of the trial. It reports as it goes, because any line may be its last."""
+"""The steps that the trial's child process runs. It reports after each, because the next may crash."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import importlib
 import importlib.util
@@ -25,7 +24,7 @@ def main() -> None:
     _report(untested=_releases.untested())
     failures: dict[str, str] = {}
     steps = {IMPORT: _import_torch, DEVICE: _open_device, COMPUTE: _compute, FIXES: _apply_fixes}
-    steps[KERNELS] = _try_known_faults  # last, since a faulty kernel may end the process
+    steps[KERNELS] = _try_errata  # last, since a faulty kernel may end the process
     for name, step in steps.items():
         if IMPORT in failures or (name in (COMPUTE, KERNELS) and failures.keys() & {DEVICE, COMPUTE}):
             continue
@@ -65,7 +64,7 @@ def _open_device() -> None:
         if backend.is_named and (reason := backend.why_no_device()):
             raise RuntimeError(reason)
     elif backend is not None and not backend.is_available():
-        torch.empty(1, device=backend.device_type)  # only to hear why
+        torch.empty(1, device=backend.device_type)  # this raises the runtime's own explanation
     device = hf_anydevice.device()
     _report(device=device.type, device_name=name_of(device))
     if torch.version.hip and device.type == "cuda":
@@ -95,34 +94,32 @@ def _compute() -> None:
     _report(errors=errors)
 
 
-def _try_known_faults() -> None:
-    from ..verifier.known_faults import CASES, checking_every_call
-    from ..verifier.report import Report
+def _try_errata() -> None:
+    from ... import backends
+    from ...errata.card import PRESENT
+    from ...errata.watch import survey
 
-    if (device := hf_anydevice.device()).type == "cpu":
+    device = hf_anydevice.device()
+    if (backend := backends.for_device(device)) is None or not backend.has_errata:
         return
-    kernels, found = {}, Report()
-    for name, case in CASES.items():
-        # A device may lack the dtype, and an error is no silent fault.
-        with contextlib.suppress(RuntimeError, TypeError):
-            if case.is_quick:
-                with checking_every_call(device) as report:
-                    case.run(device, case.dtype)
-                kernels[name] = [f"{fault.call}: {fault.error}" for fault in report.faults]
-                found.faults += report.faults
-                _report(kernels=kernels, on_cpu=found.remedy())
+    states, skipped = survey(backend, device), _variables.skipped_fixes()
+    present = {erratum.name: state.value for erratum, state in states.items() if state in PRESENT}
+    are_on = _variables.fixes_are_on() and "kernel-errata" not in skipped
+    _report(
+        errata_count=len(states),
+        errata=present,
+        errata_off=[name for name in present if name in skipped or not are_on],
+    )
 
 
 def _apply_fixes() -> None:
     from ... import backends
-    from ..._catalogue import catalogue
+    from ..._catalogue import import_all_targets
 
     if backends.current() is None or not _variables.fixes_are_on():
         return
     for library in ("accelerate", "transformers"):
         if importlib.util.find_spec(library):
             importlib.import_module(library)
-    for module in dict.fromkeys(module for fix in catalogue() for module in fix.waits_for):
-        with contextlib.suppress(ImportError):  # not every release has every module
-            importlib.import_module(module)
+    import_all_targets()
     _report(fixes=[dataclasses.asdict(status) for status in hf_anydevice.status()])

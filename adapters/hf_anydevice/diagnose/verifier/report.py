@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import linecache
 import textwrap
 
 from ... import _variables
 from .._simulation import is_simulated
-from .._sites import relative
+from .._sites import quoted_source, relative
 
 _NAMED_OPERATORS = 6
 
@@ -31,6 +30,8 @@ class Fault:
     on_cpu: str
     script: str = ""
     wrong_calls: int = 1
+    # The start of a row for the table of errata. Empty if the fault may be one that the table has.
+    row: str = ""
 
     def lines(self) -> list[str]:
         where = [f"in {self.module}" * bool(self.module), f"at {self.inside}" * bool(self.inside)]
@@ -39,9 +40,8 @@ class Fault:
             self.call,
             self.error + f". {self.wrong_calls - 1:,} more of its calls were wrong" * (self.wrong_calls > 1),
         ]
-        source = linecache.getline(self.file, self.line).strip()
         return [
-            *([f"| {source[:100]}"] if source else []),
+            *quoted_source(self.file, self.line),
             *(line for text in sentences for line in textwrap.wrap(text.rstrip(","), 100)),
             *([f"{relative(self.script)} shows it with torch alone."] if self.script else []),
         ]
@@ -56,7 +56,7 @@ class Report:
     unchecked: dict[str, collections.Counter[str]] = dataclasses.field(default_factory=dict)
 
     def remedy(self) -> str:
-        """It keeps the operators that are on the CPU already."""
+        """The setting that moves the wrong operators to the CPU, along with those that are there already."""
         names = [fault.on_cpu for fault in self.faults if fault.on_cpu]
         operators = dict.fromkeys([*_variables.operators_on_cpu(), *names])
         return f"HF_ANYDEVICE_ON_CPU={','.join(operators)}" if names else ""
@@ -72,13 +72,16 @@ class Report:
         for rank, fault in enumerate(self.faults, 1):
             lines += ["", f"{rank}. {fault.operator}  {relative(fault.file)}:{fault.line}"]
             lines += [f"   {line}" for line in fault.lines()]
+        if rows := [line for fault in self.faults for line in fault.row.splitlines()]:
+            lines += [
+                "",
+                "No erratum of hf-anydevice mends this. Please report it, with this start of a row:",
+            ]
+            lines += [f"   {line}" for line in rows]
         if remedy := self.remedy():
             lines += ["", "To get right numbers, run with", f"   {remedy}"]
         if stuck := [fault.operator for fault in self.faults if not fault.on_cpu]:
-            lines += [
-                "",
-                f"The CPU cannot stand in for {', '.join(stuck)}. Try another release of the runtime.",
-            ]
+            lines += ["", f"The CPU cannot take over {', '.join(stuck)}. Try another release of the runtime."]
         if self.unchecked:
             lines += ["", "Not checked:"]
         for reason, operators in self.unchecked.items():

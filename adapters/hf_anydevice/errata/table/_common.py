@@ -13,15 +13,6 @@ ROCM = "https://github.com/ROCm"
 HALVES = (torch.float16, torch.bfloat16)
 
 
-class Limits:
-    """Sizes that need gigabytes. They stand together so that a test can lower them."""
-
-    int32 = 2**31
-    uint32 = 2**32
-    sorted_columns = 2**22
-    normalized_rows = 2**23
-
-
 def numbers(device: torch.device, *shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> Tensor:
     """The same on every device, and drawn from no generator of the user's."""
     generator = torch.Generator().manual_seed(sum(shape) + seed)

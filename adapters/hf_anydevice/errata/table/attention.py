@@ -12,9 +12,10 @@ from torch import Tensor, inf
 from ..._modes import has_values, runs_eagerly
 from ...backends.base import gqa_option
 from ...ops.slices import rows_within, slices
+from .. import limits
 from ..probing import agrees
 from ..row import Erratum, Known, Mend, When
-from ._common import HALVES, ROCM, TORCH, Limits, numbers, soil
+from ._common import HALVES, ROCM, TORCH, numbers, soil
 
 _attention = torch.ops.aten.scaled_dot_product_attention.default
 # Up to here Metal takes its kernels for decoding, and from so many keys the one with two passes.
@@ -129,13 +130,13 @@ def _drops_without_grad(
 
 
 def _has_huge_scores(query: Tensor, key: Tensor, *_: Any, **__: Any) -> bool:
-    return query.shape[:-1].numel() * key.shape[-2] > Limits.uint32
+    return query.shape[:-1].numel() * key.shape[-2] > limits.UINT32
 
 
 def _in_smaller_calls(operator: Any, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
     """This is Metal's kernel itself. torch drops its second result, the weights."""
     call = _Call(*arguments[:6], **options)
-    result = call.in_query_slices(lambda part: part.by(operator)[0], Limits.int32)
+    result = call.in_query_slices(lambda part: part.by(operator)[0], limits.INT32)
     return result, result.new_empty(()).expand(*result.shape[:-1], call.key.shape[-2])
 
 
@@ -323,9 +324,7 @@ ERRATA = [
         fault="Attention is wrong if it has more than 2³² scores in all.",
         remedy="The queries are taken in pieces.",
         known=Known(),
-        mends=[
-            Mend("_scaled_dot_product_attention_math_for_mps", _has_huge_scores, _in_smaller_calls)
-        ],
+        mends=[Mend("_scaled_dot_product_attention_math_for_mps", _has_huge_scores, _in_smaller_calls)],
     ),
     Erratum(
         "wide-heads-unwritten",
@@ -384,7 +383,9 @@ ERRATA = [
         fault="Fused attention misreads transposed values beside contiguous queries and keys.",
         remedy="The values are made contiguous first.",
         known=Known(">=2.9,<2.10", chips=("gfx942",)),
-        mends=_mends(lambda call: call.key.is_contiguous() and not call.value.is_contiguous(), _on_contiguous),
+        mends=_mends(
+            lambda call: call.key.is_contiguous() and not call.value.is_contiguous(), _on_contiguous
+        ),
         probe=_probe_transposed_value,
         **_ON_ROCM,
     ),

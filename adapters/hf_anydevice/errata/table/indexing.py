@@ -11,12 +11,13 @@ from torch import Tensor, inf
 
 from ...ops.layouts import fresh, on_contiguous, on_copies, through_a_copy
 from ...ops.slices import rows_within, slices
+from .. import limits
 from ..row import Erratum, Known, Mend
-from ._common import TORCH, Limits, always, given, has_strided_input, has_strided_target, numbers
+from ._common import TORCH, always, given, has_strided_input, has_strided_target, numbers
 
 
 def _look_up_in_slices(operator: Any, table: Tensor, dim: int, index: Tensor) -> Tensor:
-    parts = list(slices(len(table), rows_within(Limits.int32 - 1, table[0].numel())))
+    parts = list(slices(len(table), rows_within(limits.INT32 - 1, table[0].numel())))
     if dim % table.dim():
         return torch.cat([operator(table[part], dim, index) for part in parts])
     # An index beyond either end is passed on, so that the kernel still refuses it.
@@ -38,7 +39,7 @@ def _join_by_copies(operator: Any, tensors: Sequence[Tensor], dim: int = 0) -> T
     if any(place.shape != part.shape for place, part in zip(places, parts, strict=True)):
         return operator(tensors, dim)  # which raises
     for place, part in zip(places, parts, strict=True):
-        for rows in slices(len(part), rows_within(Limits.int32 // 2, place.stride(0))):
+        for rows in slices(len(part), rows_within(limits.INT32 // 2, place.stride(0))):
             place[rows].copy_(part[rows])
     return joined
 
@@ -87,7 +88,12 @@ ERRATA = [
         remedy="The rows are looked up in slices of the table.",
         known=Known("<2.14"),
         mends=[
-            Mend("index_select", lambda table, *_, **__: table.numel() > Limits.int32, _look_up_in_slices)
+            Mend(
+                "index_select",
+                lambda table, *_, **__: table.numel() > limits.INT32,
+                _look_up_in_slices,
+                elements=limits.INT32,
+            )
         ],
     ),
     Erratum(
@@ -97,9 +103,7 @@ ERRATA = [
         fault="`cat` writes what lies past 2³¹ elements in front of its result, over other tensors.",
         remedy="The parts are copied into the result one by one.",
         known=Known("<2.15"),
-        mends=[
-            Mend("cat", lambda parts, *_, **__: sum(map(Tensor.numel, parts)) > Limits.int32, _join_by_copies)
-        ],
+        mends=[Mend("cat", always, _join_by_copies, elements=limits.INT32 + 1)],
     ),
     Erratum(
         "scatter-add-at-offset",

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...ops.layouts import fresh
-from ..row import Erratum, Known, Mend, When
+from ..row import Erratum, Known, Mend
 from ._common import HALVES, TORCH, numbers
 from .products import layer_by_products
 
@@ -133,7 +133,6 @@ ERRATA = [
         known=Known("<2.14"),
         mends=[Mend("linear", _has_long_batch, _flattened, _LONGEST_BATCH)],
         probe=lambda device: _layer(device, _LONGEST_BATCH + 1, 2, 32, width=32)[::_LONGEST_BATCH],
-        when=When.FIRST_TRIGGER,
     ),
     Erratum(
         "half-linear-varies",

@@ -12,8 +12,9 @@ from torch.nn import functional
 
 from ...ops.layouts import laid_out_like, on_contiguous
 from ...ops.slices import slices
+from .. import limits
 from ..row import Erratum, Known, Mend, When
-from ._common import HALVES, ROCM, TORCH, Limits, given, numbers, uses_miopen, without_miopen
+from ._common import HALVES, ROCM, TORCH, given, numbers, uses_miopen, without_miopen
 
 _aten = torch.ops.aten
 _Shape = Sequence[int]
@@ -102,12 +103,12 @@ def _overruns_scratch(grad: Tensor, inputs: Tensor, shape: _Shape, *rest: Any) -
 
 def _has_too_many_rows(inputs: Tensor, shape: _Shape, *_: Any) -> bool:
     width = math.prod(shape)
-    return width % 4 > 0 and inputs.numel() >= Limits.normalized_rows * width and _fits(inputs, shape)
+    return width % 4 > 0 and inputs.numel() >= limits.NORMALIZED_ROWS * width and _fits(inputs, shape)
 
 
 def _in_row_pieces(operator: Any, inputs: Tensor, shape: _Shape, *rest: Any) -> Any:
     rows = inputs.reshape(-1, *shape)
-    pieces = [operator(part, shape, *rest) for part in rows.split(Limits.normalized_rows // 2)]
+    pieces = [operator(part, shape, *rest) for part in rows.split(limits.NORMALIZED_ROWS // 2)]
     joined = map(torch.cat, zip(*pieces, strict=True))
     return tuple(part.view(*inputs.shape[: -len(shape)], *part.shape[1:]) for part in joined)
 

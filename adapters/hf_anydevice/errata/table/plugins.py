@@ -13,7 +13,7 @@ from torch.nn import functional
 from ..row import Erratum, Known, Mend
 from ._common import HALVES, always, given, numbers
 from ._factors import sides, summed_in_pieces
-from .reductions import probe_softmax, softmax_by_parts
+from .reductions import probe_softmax
 
 _VULKAN = "https://github.com/zainsharief/torchvulkan"
 _OPENCL = "https://github.com/artyom-beilis/pytorch_dlprim/blob/master/src"
@@ -170,7 +170,7 @@ ERRATA = [
         "vulkan",
         _VULKAN,
         fault="`argmax` and `argmin` miss the values after about the first 65,000, as in a large vocabulary.",
-        remedy="The CPU computes them.",
+        remedy="The CPU computes such calls.",
         known=Known(chips=("llvmpipe",)),
         mends=[Mend("argmax argmin", _has_many_candidates)],
         probe=_probe_argmax,
@@ -180,7 +180,7 @@ ERRATA = [
         "ocl",
         f"{_OPENCL}/loss_ops.cpp",
         fault="Mean losses count the labels that they should ignore, and class weights raise.",
-        remedy="The CPU computes them.",
+        remedy="The CPU computes such calls.",
         known=Known(),
         mends=[Mend("nll_loss_forward nll_loss_backward", always)],
         probe=_probe_loss,
@@ -190,9 +190,9 @@ ERRATA = [
         "ocl",
         f"{_OPENCL}/loss_ops.cpp",
         fault="`softmax` is wrong on drivers that do not forgive a missing barrier, such as PoCL.",
-        remedy="It is computed from `exp` and `sum`.",
+        remedy="The CPU computes such calls.",
         known=None,
-        mends=[Mend("_softmax _log_softmax", always, softmax_by_parts)],
+        mends=[Mend("_softmax _log_softmax", always)],
         probe=probe_softmax,
     ),
     Erratum(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch.nn import functional
 
 from ...ops.layouts import on_contiguous
 from ...ops.slices import rows_within, slices
-from ..row import Erratum, Known, Mend, When
-from ._common import ROCM, TORCH, Limits, given, numbers, soil
+from .. import limits
+from ..row import Erratum, Known, Mend
+from ._common import ROCM, TORCH, given, numbers, soil
 from ._factors import FAULTY_TERMS, is_long_sum, sides, summed_in_pieces
 
 _FLAT, _BATCHED = "mm addmm", "bmm baddbmm"
@@ -106,7 +108,7 @@ def _is_huge_batch(*operands: Tensor, **_: Any) -> bool:
     left, right = operands[-2:]
     if left.dim() != 3 or right.dim() != 3:
         return False
-    return max(left.numel(), right.numel(), left.shape[:2].numel() * right.shape[2]) > Limits.uint32
+    return max(left.numel(), right.numel(), left.shape[:2].numel() * right.shape[2]) > limits.UINT32
 
 
 def _in_batch_pieces(operator: Any, *operands: Tensor, **factors: Any) -> Tensor:
@@ -114,8 +116,8 @@ def _in_batch_pieces(operator: Any, *operands: Tensor, **factors: Any) -> Tensor
     if not (largest := _largest_matrix(*operands)):
         return operator(*operands, **factors)  # which raises
     result = left.new_empty((*left.shape[:2], right.shape[2]))
-    for batch in slices(len(left), rows_within(Limits.int32, largest)):
-        for rows in slices(left.shape[1], rows_within(Limits.int32, max(right.shape[1:]))):
+    for batch in slices(len(left), rows_within(limits.INT32, largest)):
+        for rows in slices(left.shape[1], rows_within(limits.INT32, max(right.shape[1:]))):
             added = (part.expand(result.shape)[batch, rows] for part in start)
             result[batch, rows] = operator(*added, left[batch, rows], right[batch], **factors)
     return result
@@ -237,7 +239,6 @@ ERRATA = [
         known=Known(chips=_OLD_APPLE_CHIPS),
         mends=[Mend(f"{_BATCHED} addbmm", _sums_long, summed_in_pieces, FAULTY_TERMS)],
         probe=_probe_long_sum(FAULTY_TERMS, 2),
-        when=When.FIRST_TRIGGER,
         trusts_reports=True,
     ),
     Erratum(
@@ -283,8 +284,8 @@ ERRATA = [
             Mend(_FLAT, _is_wide_and_tall, _in_row_pieces(_MOST_ROWS_IF_WIDE), _WIDEST),
             Mend("linear", _is_wide_and_tall_layer, layer_by_products, _WIDEST),
         ],
+        # It takes 134 MB for a moment. To wait for its trigger would keep a guard on every product.
         probe=_probe_wide,
-        when=When.FIRST_TRIGGER,
     ),
     Erratum(
         "huge-batched-product",
@@ -293,7 +294,8 @@ ERRATA = [
         fault="A batched product is wrong if an operand or the result has more than 2³² elements.",
         remedy="The batch is taken in pieces.",
         known=Known(system=">=15"),
-        mends=[Mend(_BATCHED, _is_huge_batch, _in_batch_pieces)],
+        # A result has no more elements than its factors' counts multiplied.
+        mends=[Mend(_BATCHED, _is_huge_batch, _in_batch_pieces, elements=math.isqrt(limits.UINT32))],
     ),
     Erratum(
         "rows-past-the-grid",
@@ -330,7 +332,9 @@ ERRATA = [
         fault="Some float32 products are wrong with the rocBLAS that Ubuntu 26.04 brings.",
         remedy="They run in float64.",
         known=None,
-        mends=[Mend(f"{_FLAT} {_BATCHED}", lambda *parts, **_: parts[-1].dtype == torch.float32, _in_float64)],
+        mends=[
+            Mend(f"{_FLAT} {_BATCHED}", lambda *parts, **_: parts[-1].dtype == torch.float32, _in_float64)
+        ],
         probe=lambda device: numbers(device, 256, 256) @ numbers(device, 256, 256, seed=1),
     ),
     Erratum(

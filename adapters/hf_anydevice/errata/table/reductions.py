@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nan
 
+from .. import limits
 from ..row import Erratum, Known, Mend, When
-from ._common import HALVES, TORCH, Limits, always, given, numbers
+from ._common import HALVES, TORCH, always, given, numbers
 
 _LOW_BITS = 2**32 - 1
 # The report's tensor has 3.7 million elements. It gives no threshold, so this one is cautious.
@@ -63,15 +64,15 @@ def _in_three_dimensions(operator: Any, values: Tensor, dim: int = -1, **options
 
 
 def _sorts_many_columns(values: Tensor, dim: int = -1, **_: Any) -> bool:
-    if values.numel() <= Limits.sorted_columns or not -values.dim() <= dim < values.dim():
+    if values.numel() <= limits.SORTED_COLUMNS or not -values.dim() <= dim < values.dim():
         return False
     return (
-        dim % values.dim() < values.dim() - 1 and values.numel() > Limits.sorted_columns * values.shape[dim]
+        dim % values.dim() < values.dim() - 1 and values.numel() > limits.SORTED_COLUMNS * values.shape[dim]
     )
 
 
 def _probe_columns(device: torch.device) -> Tensor:
-    values = numbers(device, 3, Limits.sorted_columns + 1)
+    values = numbers(device, 3, limits.SORTED_COLUMNS + 1)
     return values.gather(0, values.argsort(dim=0).clamp(0, 2))
 
 
@@ -119,7 +120,7 @@ def _probe_integer_top(device: torch.device) -> Any:
     return negative.topk(5), positive.topk(5, largest=False)
 
 
-def softmax_by_parts(operator: Any, scores: Tensor, dim: int, half_to_float: bool) -> Tensor:
+def _softmax_by_parts(operator: Any, scores: Tensor, dim: int, half_to_float: bool) -> Tensor:
     wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
     shifted = wide - wide.amax(dim, keepdim=True) if wide.numel() else wide
     weights = shifted.exp()
@@ -182,7 +183,7 @@ ERRATA = [
         "mps",
         f"{TORCH}/issues/183885",
         fault="Sorts of more than 2²² columns at once give wrong indices.",
-        remedy="The CPU computes them.",
+        remedy="The CPU computes such calls.",
         known=Known("<2.14"),
         mends=[Mend("sort.stable", _sorts_many_columns)],
         probe=_probe_columns,
@@ -193,7 +194,7 @@ ERRATA = [
         "mps",
         f"{TORCH}/pull/184620",
         fault="Sorts give indices out of range for `True`, NaN and the largest integer.",
-        remedy="The CPU computes them.",
+        remedy="The CPU computes such calls.",
         known=None,
         mends=[Mend("sort.stable", always)],
         probe=_probe_sort,
@@ -203,7 +204,7 @@ ERRATA = [
         "mps",
         f"{TORCH}/issues/195595",
         fault="Calls of `unique` give a wrong inverse for int64 values above 2²⁴.",
-        remedy="The CPU computes them.",
+        remedy="The CPU computes such calls.",
         known=Known("<2.14"),
         mends=[
             Mend(
@@ -241,7 +242,7 @@ ERRATA = [
         fault="On one build, `softmax` summed to about a half.",
         remedy="It is computed from `exp` and `sum`.",
         known=None,
-        mends=[Mend("_softmax _log_softmax", always, softmax_by_parts)],
+        mends=[Mend("_softmax _log_softmax", always, _softmax_by_parts)],
         probe=probe_softmax,
     ),
 ]

@@ -12,8 +12,9 @@ from torch.nn import functional
 
 from ...ops.layouts import fresh, has_channels_last, laid_out_like, on_contiguous
 from ...ops.slices import rows_within, slices
+from .. import limits
 from ..row import Erratum, Known, Mend
-from ._common import TORCH, Limits, has_strided_input, numbers
+from ._common import TORCH, has_strided_input, numbers
 from .convolutions import channel_slices, is_channel_slice
 
 _Sizes = Sequence[int]
@@ -96,13 +97,13 @@ def _probe_nearest(device: torch.device) -> Any:
 
 
 def _is_huge_resize(images: Tensor, size: _Sizes, *_: Any, **__: Any) -> bool:
-    return images.shape[:2].numel() * math.prod(size) > Limits.int32 and has_channels_last(images)
+    return images.shape[:2].numel() * math.prod(size) > limits.INT32 and has_channels_last(images)
 
 
 def _resize_in_batch_pieces(operator: Any, images: Tensor, size: _Sizes, *scales: Any) -> Tensor:
     resized = images.new_empty((len(images), *size, images.shape[1])).permute(0, 3, 1, 2)
-    for batch in slices(len(images), rows_within(Limits.int32, resized[0].numel())):
-        for channels in slices(images.shape[1], rows_within(Limits.int32, math.prod(size))):
+    for batch in slices(len(images), rows_within(limits.INT32, resized[0].numel())):
+        for channels in slices(images.shape[1], rows_within(limits.INT32, math.prod(size))):
             resized[batch, channels] = operator(images[batch, channels], size, *scales)
     return resized
 
@@ -159,7 +160,7 @@ ERRATA = [
         "mps",
         f"{TORCH}/issues/190064",
         fault="Adaptive max pools are wrong where the output's size does not divide the input's.",
-        remedy="The CPU computes them.",
+        remedy="The CPU computes such calls.",
         known=Known("<2.14"),
         mends=[
             Mend("adaptive_max_pool2d", _is_uneven),

@@ -51,7 +51,7 @@ def test_a_loader_asked_to_pin_gives_its_batches() -> None:
     assert [batch.tolist() for (batch,) in loader] == [[0, 1], [2, 3]]
 
 
-@pytest.mark.fix("plugin-type-promotion", fails_with="Tensor-likes are not equal")
+@pytest.mark.fix("kernel-errata", fails_with="Tensor-likes are not equal")
 def test_the_first_operand_is_promoted(device: torch.device) -> None:
     def results(counts: torch.Tensor) -> list[torch.Tensor]:
         flags = counts > 2
@@ -140,7 +140,7 @@ def test_a_mixture_of_experts_gives_the_cpus_loss(device: torch.device) -> None:
     torch.testing.assert_close(model.to(device)(tokens, labels=tokens).loss.cpu(), expected)
 
 
-@pytest.mark.fix("plugin-faulty-kernels", fails_with="RuntimeError: Ignore index")
+@pytest.mark.fix("kernel-errata", fails_with="RuntimeError: Ignore index")
 @pytest.mark.parametrize("ignored", [-100, 0])
 def test_the_loss_leaves_out_ignored_labels(device: torch.device, ignored: int) -> None:
     def loss_and_gradient(place: torch.device | str) -> list[torch.Tensor]:
@@ -152,14 +152,14 @@ def test_the_loss_leaves_out_ignored_labels(device: torch.device, ignored: int) 
     torch.testing.assert_close(loss_and_gradient(device), loss_and_gradient("cpu"))
 
 
-@pytest.mark.fix("plugin-faulty-kernels", fails_with="RuntimeError: dim does not match shape")
+@pytest.mark.fix("kernel-errata", fails_with="RuntimeError: dim does not match shape")
 def test_a_new_cache_can_be_extended(device: torch.device) -> None:
     keys = torch.arange(12.0).view(1, 2, 2, 3)
     cache = torch.cat([torch.tensor([], device=device), keys.to(device), keys.to(device)], dim=-2)
     assert torch.equal(cache.cpu(), torch.cat([keys, keys], dim=-2))
 
 
-@pytest.mark.fix("plugin-faulty-kernels")
+@pytest.mark.fix("kernel-errata")
 def test_integers_become_floats_in_arithmetic(device: torch.device) -> None:
     counts = torch.tensor([1, 3]).to(device)
     results = [counts / 2, counts * 0.5, counts + 0.5, 1.5 - counts]
@@ -167,7 +167,7 @@ def test_integers_become_floats_in_arithmetic(device: torch.device) -> None:
     assert (counts * 2 + 1).dtype == torch.int64
 
 
-@pytest.mark.fix("plugin-faulty-kernels")
+@pytest.mark.fix("kernel-errata")
 def test_a_linear_layer_can_be_checkpointed(device: torch.device) -> None:
     layer = torch.nn.Linear(2, 1).to(device)
     checkpoint(layer, torch.tensor([[1.0, 2.0]]).to(device), use_reentrant=False).sum().backward()
@@ -175,7 +175,7 @@ def test_a_linear_layer_can_be_checkpointed(device: torch.device) -> None:
     assert layer.weight.grad.tolist() == [[1, 2]]
 
 
-@pytest.mark.fix("plugin-faulty-kernels", fails_with="NotImplementedError: .*getPinnedMemoryAllocator")
+@pytest.mark.fix("kernel-errata", fails_with="NotImplementedError: .*getPinnedMemoryAllocator")
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
 def test_copies_keep_their_values(device: torch.device, half: torch.dtype) -> None:
     values = torch.tensor([0.5, -3.0]).to(device).to(half).float()

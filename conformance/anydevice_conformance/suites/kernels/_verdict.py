@@ -9,10 +9,13 @@ from collections.abc import Iterator
 import pytest
 import torch
 
-from hf_anydevice.diagnose.verifier.known_faults import CASES, checking_every_call, numbers
 from hf_anydevice.diagnose.verifier.report import Report
+from hf_anydevice.diagnose.verifier.session import checking_every_call
 
-__all__ = ["CASES", "computes", "numbers", "verified"]
+
+def numbers(device: torch.device, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator).to(dtype).to(device)
 
 
 @contextlib.contextmanager

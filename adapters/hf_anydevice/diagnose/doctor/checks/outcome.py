@@ -1,4 +1,4 @@
-"""What came of the trial: whether torch loads, the device computes and the fixes apply."""
+"""Reports the outcome of the trial: whether torch loads, the device computes and the fixes apply."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from collections.abc import Iterator
 
 from ...._releases import UNDER_TEST
 from ..._simulation import is_simulated
-from ..evidence import Evidence
 from ..finding import Finding, ok, problem, warning
-from ..packages import PIP, version_of
+from ..packages import PIP, REMOVE_TORCH, version_of
 from ..trial import COMPUTE, DEVICE, FIXES, IMPORT, KERNELS, Trial
-from . import amd, apple, cambricon
+from . import Evidence, amd, apple, cambricon
 
-# Wide enough for TF32, far too narrow for a wrong kernel.
+# This allows for TF32's rounding, but is far below the error of a wrong kernel.
 _LARGEST_ERROR = 0.01
 # How the start-up hook refuses a wrong HF_ANYDEVICE_SIMULATE or HF_ANYDEVICE_ON_CPU.
 _REFUSED = "status 2: hf-anydevice: "
@@ -30,7 +29,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     else:
         yield _device(trial)
         yield from _fixes(trial)
-        yield from _kernels(trial)
+        yield from _errata(trial)
     yield from (_untested(package, version) for package, version in trial.untested.items())
     if missing := [name for name in ("transformers", "accelerate") if not version_of(evidence.machine, name)]:
         yield warning(
@@ -80,7 +79,7 @@ def _import_failure(evidence: Evidence, failure: str) -> Finding:
     return problem(
         "torch",
         f"`import torch` fails: {_sentence(failure)} If nothing else here explains it, install it afresh.",
-        f"{PIP} uninstall --yes torch",
+        REMOVE_TORCH,
         _install_torch(evidence),
     )
 
@@ -108,18 +107,29 @@ def _device(trial: Trial) -> Finding:
     )
 
 
-def _kernels(trial: Trial) -> Iterator[Finding]:
-    if wrong := [call for calls in trial.kernels.values() for call in calls]:
-        message = f"{trial.device} has kernels that give wrong numbers. {' '.join(map(_sentence, wrong))}"
-        yield problem("kernels", message, *([f"export {trial.on_cpu}"] if trial.on_cpu else []))
+def _errata(trial: Trial) -> Iterator[Finding]:
     if KERNELS in trial.failures:
         yield warning(
-            "kernels",
-            f"Trying {trial.device} on known faults did not finish: {_sentence(trial.failures[KERNELS])}",
-            "hf-anydevice conformance run --suite kernels -k reported",
+            "errata",
+            f"Probing {trial.device} for known faults did not finish: {_sentence(trial.failures[KERNELS])} "
+            "A probe that ended the process does not run again, and its fault is worked round.",
+            "hf-anydevice doctor",
         )
-    elif trial.kernels and not wrong:
-        yield ok("kernels", f"{len(trial.kernels)} calls that have been wrong on some device are right here.")
+    elif trial.errata_count:
+        count = f"{len(trial.errata)} of the {trial.errata_count}"
+        yield ok("errata", f"{trial.device} has {count} faults that are known of such devices.")
+    by_state = collections.defaultdict(list)
+    for name, state in trial.errata.items():
+        if name not in trial.errata_off:
+            by_state[state].append(name)
+    for state, names in sorted(by_state.items(), reverse=True):
+        yield ok("errata", f"{state[0].upper()}{state[1:]}: {', '.join(names)}.")
+    if trial.errata_off:
+        yield warning(
+            "errata",
+            f"Switched off, so such calls stay wrong: {', '.join(trial.errata_off)}.",
+            "unset HF_ANYDEVICE HF_ANYDEVICE_SKIP",
+        )
 
 
 def _fixes(trial: Trial) -> Iterator[Finding]:
