@@ -1,8 +1,9 @@
-"""`hf-anydevice run`: CUDA-only code on this machine's device, why it is slow, and which kernel is wrong."""
+"""`hf-anydevice run`: runs CUDA-only code on this machine's device, and can profile or verify it."""
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import signal
 import subprocess
@@ -13,7 +14,6 @@ from typing import Any
 
 from .._messages import UsageError
 from .._variables import PROFILER_REQUEST, VERIFIER_REQUEST
-from ..diagnose import profiler, verifier
 
 
 def add_to(commands: Any) -> None:
@@ -48,7 +48,7 @@ def _run(options: argparse.Namespace) -> int:
         report, trace = (_output(path, Path(program[0])) for path in (options.json, options.trace))
         if report and report == trace:
             raise UsageError("--json and --trace name the same file. Give each its own.")
-        environment[PROFILER_REQUEST] = profiler.Request(os.getpid(), report, trace).dumps()
+        environment[PROFILER_REQUEST] = json.dumps([os.getpid(), report, trace])
 
     command = [sys.executable, "-m" if options.is_module else "--", *program]
     if options.verify or options.keep_data:
@@ -59,11 +59,12 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _verify(command: list[str], environment: dict[str, str], keep_data: bool) -> int:
-    """This process stays, because any of the script's may find a fault, and none should fail for it."""
+    """A process of the script that finds a fault goes on. This one sets the exit status at the end."""
     with tempfile.TemporaryDirectory(prefix="hf-anydevice-") as folder:
-        request = verifier.Request(os.getpid(), str(Path.cwd()), keep_data, str(Path(folder, "fault")))
-        status = _wait_for(command, {**environment, VERIFIER_REQUEST: request.dumps()})
-        return status or int(Path(request.fault_mark).exists())
+        fault_mark = Path(folder, "fault")
+        request = json.dumps([os.getpid(), str(Path.cwd()), keep_data, str(fault_mark)])
+        status = _wait_for(command, {**environment, VERIFIER_REQUEST: request})
+        return status or int(fault_mark.exists())
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:
@@ -73,7 +74,7 @@ def _wait_for(command: list[str], environment: dict[str, str]) -> int:
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), lambda number, _: child.send_signal(number))
         status = child.wait()
-    return status if status >= 0 else 128 - status  # as a shell tells of a signal
+    return status if status >= 0 else 128 - status  # as a shell reports a signal
 
 
 def _check_script(script: str) -> None:

@@ -1,4 +1,4 @@
-"""One lane's share of a suite, as a pytest process that is started again until the share is done.
+"""Runs some tests of a suite in a pytest process, which is started again until they are all done.
 
 pytest-xdist would restart it too, but learns of a crash from a pipe, which a forked child keeps open.
 """
@@ -25,7 +25,6 @@ from ..errors import ConformanceError
 from ..results import Outcome, Status
 from .catalogue import Part
 from .journal import Finished, Journal, Mended
-from .privacy import Scrubber
 
 # A file that names the test in hand, or the suite during collection. The worker removes it when done.
 IN_HAND = "in-hand"
@@ -43,7 +42,6 @@ class Job:
     part: Part
     journal: Path
     timeout: float
-    scrub: Scrubber
     shard: int = 0
     shards: int = 1
     # If any are named, these tests are repeated to find the fix that mends each, and no other runs.
@@ -73,7 +71,7 @@ def end_with_descendants(pid: int) -> None:
 def _attempt(
     job: Job, variables: Mapping[str, str], meanwhile: Callable[[], None]
 ) -> tuple[str, Outcome] | None:
-    """None, or the test that the process died in."""
+    """Return the test in which the process died, with its outcome, or None if it finished."""
     # Tests write into their working and temporary folders, and a crash cleans up neither.
     with tempfile.TemporaryDirectory(prefix="conf-", ignore_cleanup_errors=True) as folder:
         in_hand, log = Path(folder, IN_HAND), Path(folder, "log")
@@ -105,7 +103,7 @@ def _attempt(
             return None
         seconds = round(time.time() - in_hand.stat().st_mtime, 3)
         status, message = _last_words(log, process.returncode, seconds)
-        return in_hand.read_text(encoding="utf-8"), Outcome(status, job.scrub(message), seconds)
+        return in_hand.read_text(encoding="utf-8"), Outcome(status, message, seconds)
 
 
 def _last_words(log: Path, status: int, seconds: float) -> tuple[Status, str]:

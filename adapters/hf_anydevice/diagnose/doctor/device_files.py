@@ -1,4 +1,4 @@
-"""Whether this user may open a driver's device files, and how to come by the right."""
+"""Checks that the user may open a driver's device files, and says how to get permission."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 
+from ..privacy import public_text
 from .finding import Finding, problem
 from .machine import Machine
 
@@ -22,8 +23,8 @@ def check_access(machine: Machine, check: str, device_files: Sequence[str]) -> I
     if any(mode.st_mode & _GROUP_ACCESS != _GROUP_ACCESS for mode in modes):
         yield problem(
             check,
-            f"{cause} No group may either. Give them to a group and join it, then log out and in again. "
-            "A udev rule would keep that across restarts.",
+            f"{cause} No group has access either. Give them to a group and join it, then log out and in "
+            "again. A udev rule would keep that across restarts.",
             f"sudo chgrp video {' '.join(closed)}",
             f"sudo chmod g+rw {' '.join(closed)}",
             'sudo usermod -aG video "$USER"',
@@ -42,5 +43,6 @@ def check_access(machine: Machine, check: str, device_files: Sequence[str]) -> I
 
 
 def _group_name(machine: Machine, group: int) -> str:
+    """`usermod` takes a number as well, which gives nothing away if the group's name is private."""
     found = re.search(rf"^([\w.-]+):[^:]*:{group}:", machine.read("/etc/group"), re.MULTILINE)
-    return found[1] if found else str(group)
+    return found[1] if found and public_text(found[1]) == found[1] else str(group)
