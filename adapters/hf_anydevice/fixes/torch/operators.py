@@ -35,7 +35,7 @@ def missing_operators(torch: Any, backend: Backend, patch: Patcher) -> None:
     symptom="conv_transpose3d in half precision, bicubic or antialiased resizing of uint8 pictures, and "
     "convolutions and scattered products of integers raise.",
     upstream="https://github.com/pytorch/pytorch/issues/160739",
-    when=[Condition(lambda backend: backend.device_type == "mps", "only Metal's kernels have this gap")],
+    when=[Condition(lambda backend: backend.name == "mps", "only Metal's kernels have this gap")],
     releases_on={"mps": {"torch": ">=2.9"}},  # an older one cannot hand out the kernel to try first
 )
 def refused_types(torch: Any, backend: Backend, patch: Patcher) -> None:
