@@ -17,6 +17,13 @@ ops = torch.ops.anydevice_simulator
 atexit.register(ops.wait_for_autograd_threads)
 
 _library = torch.library.Library("aten", "IMPL")
+# A real device's kernels are compiled in. Under a dispatch mode, torch confuses two Python kernels of one key,
+# so ours stand under keys that no tensor has, and a compiled kernel hands them the device's calls.
+_SPARE_KEYS = {
+    f"{level}{device}": spare
+    for level, spare in (("", "TESTING_ONLY_GenericWrapper"), ("Autograd", "TESTING_ONLY_GenericMode"))
+    for device in ("MPS", "CUDA", "PrivateUse1")
+}
 # By operator and dispatch key. Each takes the dispatch keys first.
 _written: dict[tuple[str, str], Callable[..., Any]] = {}
 
@@ -26,9 +33,11 @@ def register(kernels: dict[str, Callable[..., Any]], *keys: str, with_keyset: bo
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for key in keys:
             for name, kernel in kernels.items():
-                _library.impl(name, kernel, key, with_keyset=with_keyset)
-                # A real device's kernels are compiled in, so torch lets Python override them.
-                torch.library._impls.discard(f"aten/{name}/{key}")
+                place = _SPARE_KEYS.get(key, key)
+                _library.impl(name, kernel, place, with_keyset=with_keyset)
+                torch.library._impls.discard(f"aten/{name}/{place}")
+                if place != key:
+                    ops.forward_to(f"aten::{name}", key, place)
                 _written[name, key] = kernel if with_keyset else functools.partial(_without_keys, kernel)
 
 

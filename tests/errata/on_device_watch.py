@@ -120,6 +120,15 @@ def test_compiled_code_goes_the_way_round_in_both_passes(backend):
     torch.testing.assert_close(found, results(model, "cpu"), rtol=0.01, atol=0.01, check_device=False)
 
 
+def test_a_dispatch_mode_sees_guarded_attention_as_it_would_without_the_guard():
+    heads = [torch.randn(1, 2, 4, 8).to(MPS) for _ in range(3)]
+    Operators.seen = []
+    with Operators():
+        found = functional.scaled_dot_product_attention(*heads)
+    assert Operators.seen == ["aten._scaled_dot_product_attention_math_for_mps.default"]
+    assert found.shape == heads[0].shape
+
+
 def test_the_compiler_does_not_take_up_a_guard():
     scale = torch.compiler.disable(lambda values: values * torch.arange(5.0)[3], recursive=False)
     graphs = []

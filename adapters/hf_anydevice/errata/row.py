@@ -42,8 +42,8 @@ class Mend(NamedTuple):
     trigger: Callable[..., object]
     # Takes the operator, which it may call, and then its arguments. Without one the CPU computes the call.
     way_round: Callable[..., Any] | None = None
-    # These spare small calls the trigger. It holds only if the leading tensors have a side of this length, and
-    # so many elements in all.
+    # These spare small calls the trigger. It holds only if the leading tensors have a side of this length,
+    # and so many elements in all.
     long_side: int = 0
     elements: int = 0
     # For an operator that torch writes in terms of others. Autograd then differentiates the way round.

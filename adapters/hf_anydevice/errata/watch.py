@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import _variables
 from .._messages import warn
 from ..backends import Backend
 from ..ops import cpu, schemas
@@ -79,7 +80,8 @@ class Watch:
 
     def _tests(self, erratum: Erratum, is_waiting: bool) -> Iterator[tuple[tuple[Any, bool], Test]]:
         for mend, operator in _operators_of(erratum):
-            if not (mend.above_autograd or can_guard(operator, self._key)):
+            is_on_cpu = operator.overloadpacket.__name__.rstrip("_") in _variables.operators_on_cpu()
+            if is_on_cpu or not (mend.above_autograd or can_guard(operator, self._key)):
                 continue
             # A form without a kernel of its own ends in one that has.
             forms = [form for form in schemas.other_forms(operator) if schemas.has_kernel(form, self._key)]

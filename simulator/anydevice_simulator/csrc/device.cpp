@@ -28,6 +28,22 @@ void route_unmirrored(const std::vector<std::string>& ops) {
   for (const std::string& op : ops) register_kernel(op, torch::CppFunction::makeFromBoxedFunction<run_unmirrored>());
 }
 
+class Forwarder final : public c10::OperatorKernel {
+ public:
+  explicit Forwarder(c10::DispatchKey target) : target_(target) {}
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
+    op.callBoxedForDispatchKey(target_, *stack);
+  }
+
+ private:
+  const c10::DispatchKey target_;
+};
+
+void forward_to(std::string op, std::string key, std::string target) {
+  auto forwarder = std::make_unique<Forwarder>(c10::parseDispatchKey(target));
+  register_kernel(op, torch::CppFunction::makeFromBoxedFunctor(std::move(forwarder)), c10::parseDispatchKey(key));
+}
+
 void withdraw_cuda_kernels(const std::vector<std::string>& ops) {
   for (const std::string& op : ops)
     register_kernel(op, torch::CppFunction::makeFromBoxedFunction<run_formula>(), c10::DispatchKey::CUDA);
@@ -97,6 +113,7 @@ TORCH_LIBRARY(anydevice_simulator, m) {
   m.def("route_to_host", route_to_host);
   m.def("route_the_rest", route_the_rest);
   m.def("route_unmirrored", route_unmirrored);
+  m.def("forward_to", forward_to);
 
   m.def("break_runtime", [](std::string error) { machine.runtime_error = error; });
   m.def("break_kernels", [](std::string error) { machine.kernel_error = error; });

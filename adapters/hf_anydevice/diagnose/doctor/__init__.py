@@ -1,4 +1,4 @@
-"""Finds what is wrong with this machine's set-up. This process never imports torch, and changes no setting."""
+"""Finds what is wrong with this machine's set-up. This process never imports torch, and sets nothing."""
 
 from __future__ import annotations
 

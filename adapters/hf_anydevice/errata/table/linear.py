@@ -80,7 +80,7 @@ ERRATA = [
         fault="A linear layer ends the process on a long input of shape (L, 1, D) that was made by "
         "transposing.",
         remedy="The input is copied first.",
-        known=Known(),
+        known=Known("<2.14"),  # from there on torch flattens the input itself
         mends=[Mend("linear", _has_overflowing_strides, _on_fresh_inputs)],
     ),
     Erratum(
