@@ -66,7 +66,7 @@ def _call_forward_only(*arguments: Any, scale: float | None) -> Any:
 def _forward_only(
     *arguments: Any, scale: float | None = None, enable_gqa: bool = False
 ) -> tuple[Tensor, Tensor]:
-    call = Call(*arguments, enable_gqa=enable_gqa)
+    call = Call(*arguments)._replace(enable_gqa=enable_gqa)
     # Its general path builds the scores.
     shape = (*call.query.shape[:-1], call.key.shape[-2])
     scores = None if _is_tiled(call) else call.query.new_empty(shape, dtype=torch.float32)
