@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +12,8 @@ from torch import Tensor
 from ..ops import schemas
 from .row import Mend
 
-_KEYS = torch._C.DispatchKey
 # Autograd has noted the call already, and counts the writes to its arguments.
-_BOOKKEEPING = torch._C.DispatchKeySet(_KEYS.ADInplaceOrView)
+_BOOKKEEPING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 
 
 class _Thread(threading.local):
@@ -26,35 +24,33 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def run(mend: Mend, compute: Callable[..., Any], form: Any, arguments: Any, options: dict[str, Any]) -> Any:
-    """`compute` is for the overload that the table names. `form` is None if the call came by that one."""
-    with _under_way(mend):
-        if form is None:
-            return compute(*arguments, **options)
-        names = schemas.outputs(form)
-        results = compute(*arguments, **{name: options[name] for name in options if name not in names})
-        targets = [options[name] for name in names] or [arguments[0]]
-        pairs = list(zip(targets, schemas.tensors_in(results), strict=True))
-        if not all(_can_take(target, result, may_resize=bool(names)) for target, result in pairs):
-            return NotImplemented  # the kernel has the right words for it
-        for target, result in pairs:
-            (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
-        return targets[0] if len(targets) == 1 else tuple(targets)
-
-
-@contextlib.contextmanager
-def _under_way(mend: Mend) -> Iterator[None]:
+def run(mend: Mend, compute: Callable[..., Any], arguments: Any, options: dict[str, Any]) -> Any:
     outer, thread.under_way = thread.under_way, (*thread.under_way, mend)
     try:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch._C._DisableAutocast())
-            if not mend.above_autograd:
-                stack.enter_context(torch._C.DisableTorchFunction())
-                stack.enter_context(torch._C._AutoDispatchBelowAutograd())
-                stack.enter_context(torch._C._ExcludeDispatchKeyGuard(_BOOKKEEPING))
-            yield
+        if mend.above_autograd:
+            with torch._C._DisableAutocast():
+                return compute(*arguments, **options)
+        with (
+            torch._C._DisableAutocast(),
+            torch._C.DisableTorchFunction(),
+            torch._C._AutoDispatchBelowAutograd(),
+            torch._C._ExcludeDispatchKeyGuard(_BOOKKEEPING),
+        ):
+            return compute(*arguments, **options)
     finally:
         thread.under_way = outer
+
+
+def as_form(form: Any, compute: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Serves an in-place or `out=` form: `compute` gives new tensors, and they are copied to their places."""
+    outputs = [options.pop(name) for name in schemas.outputs(form)]
+    targets = outputs or [arguments[0]]
+    pairs = list(zip(targets, schemas.tensors_in(compute(*arguments, **options)), strict=True))
+    if not all(_can_take(target, result, may_resize=bool(outputs)) for target, result in pairs):
+        return NotImplemented  # the kernel has the right words for it
+    for target, result in pairs:
+        (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
+    return targets[0] if len(targets) == 1 else tuple(targets)
 
 
 def _can_take(target: Tensor, result: Tensor, may_resize: bool) -> bool:

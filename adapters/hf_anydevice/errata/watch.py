@@ -30,6 +30,8 @@ class Watch:
         self._lock = threading.RLock()
         self._cards: list[Card] = []
         self._guards: dict[Any, Guard] = {}
+        # The errata that all cards have alike, so that a call need not be asked for its card.
+        self._present: dict[Erratum, State] = {}
 
     def start(self, device: torch.device) -> None:
         """Only this card is probed now. One of another kind is probed when a call on it meets a trigger."""
@@ -58,11 +60,15 @@ class Watch:
         """Call it again when a library has added operators."""
         with self._lock:
             tests: dict[tuple[Any, bool], list[Test]] = {}
+            present = {}
             for erratum in self.errata:
                 states = {card.states.get(erratum) for card in self._cards}
                 if None in states or states & PRESENT:
                     for place, test in self._tests(erratum, is_waiting=None in states):
                         tests.setdefault(place, []).append(test)
+                if len(states) == 1 and states <= PRESENT and erratum.when is not When.FIRST_CALL:
+                    present[erratum] = self._cards[0].states[erratum]
+            self._present = present
             for place in self._guards.keys() - tests.keys():
                 self._guards.pop(place).remove()
             for place, asked in tests.items():
@@ -98,9 +104,11 @@ class Watch:
     ) -> Any:
         if probing.thread.is_unmended or mend in detour.thread.under_way:
             return NotImplemented
-        state = self._state(erratum, cpu.card_of((arguments, options), self._backend))
-        if state not in PRESENT or not mend.trigger(*arguments, **options):
-            return NotImplemented
+        state = self._present.get(erratum)
+        if state is None:
+            state = self._state(erratum, cpu.card_of((arguments, options), self._backend))
+            if state not in PRESENT or not mend.trigger(*arguments, **options):
+                return NotImplemented
         if state is State.ON_CPU or mend.way_round is None:
             compute, remedy = (
                 functools.partial(cpu.on_cpu, operator, self._backend),
@@ -111,7 +119,8 @@ class Watch:
         if not (probing.thread.is_probing or erratum in _announced):
             _announced.add(erratum)
             warn(f"working round the erratum {erratum.name} of this device. {erratum.fault} {remedy}")
-        return detour.run(mend, compute, form, arguments, options)
+        compute = compute if form is None else functools.partial(detour.as_form, form, compute)
+        return detour.run(mend, compute, arguments, options)
 
     def _state(self, erratum: Erratum, device: torch.device) -> State:
         card = self._cards[device.index or 0]

@@ -85,6 +85,8 @@ class Guard:
         keys = keys & _BELOW_SELECTION
         if keys.highestPriorityTypeId() == self._key:
             return self._run(self._operator.redispatch, keys, *arguments, **options)
+        if _NUMBERS.isdisjoint(map(type, arguments[: self._tensor_count])):
+            return self._operator.redispatch(keys, *arguments, **options)
         return _with_numbers(functools.partial(self._operator.redispatch, keys, *arguments, **options))
 
 

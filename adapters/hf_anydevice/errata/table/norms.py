@@ -22,12 +22,10 @@ _MOST_NARROW_ROWS = 2**16
 _LARGEST_GROUP_BATCH = 128
 
 
-def _fits(inputs: Tensor, shape: _Shape, *parameters: Any) -> bool:
+def _fits(inputs: Tensor, shape: _Shape, weight: Any = None, bias: Any = None, *_: Any) -> bool:
     """False for a call that torch must refuse, or that has nothing to compute."""
-    shapes = (inputs.shape[-len(shape) :], *(part.shape for part in parameters if isinstance(part, Tensor)))
-    return (
-        inputs.is_floating_point() and inputs.numel() > 0 and all(found == tuple(shape) for found in shapes)
-    )
+    shapes = {inputs.shape[-len(shape) :], getattr(weight, "shape", None), getattr(bias, "shape", None)}
+    return inputs.is_floating_point() and inputs.numel() > 0 and shapes <= {tuple(shape), None}
 
 
 def _in_two_passes(_: Any, inputs: Tensor, shape: _Shape, weight: Any, bias: Any, eps: float) -> Any:
