@@ -17,8 +17,8 @@ ops = torch.ops.anydevice_simulator
 atexit.register(ops.wait_for_autograd_threads)
 
 _library = torch.library.Library("aten", "IMPL")
-# A real device's kernels are compiled in. Under a dispatch mode, torch confuses two Python kernels of one key,
-# so ours stand under keys that no tensor has, and a compiled kernel hands them the device's calls.
+# A real device's kernels are compiled in. Under a dispatch mode, torch confuses two Python kernels of one
+# key, so ours stand under keys that no tensor has, and a compiled kernel hands them the device's calls.
 _SPARE_KEYS = {
     f"{level}{device}": spare
     for level, spare in (("", "TESTING_ONLY_GenericWrapper"), ("Autograd", "TESTING_ONLY_GenericMode"))

@@ -178,7 +178,7 @@ def extremes_of_int64(device):
 
 @call()
 def large_variance(device):
-    noise = draw(device, 10, 3, 200, 200).add_(2)
+    noise = draw(device, 10, 3, 270, 270).add_(2)
     return [(noise.std((1, 2, 3), keepdim=True), torch.var_mean(noise, correction=0)) for _ in range(40)]
 
 
@@ -410,7 +410,10 @@ def _norm(*shape, **options):
 
 @call()
 def mixed_layer_norm(device):
-    return trained(_norm(24), draw(device, 2, 5, 24, dtype=bfloat16), torch.float32)
+    layer = _norm(24).to(device)
+    # The CPU's own kernel for mixed dtypes rounds too coarsely to judge by.
+    normalize = (lambda states: layer(states.float()).to(bfloat16)) if device.type == "cpu" else layer
+    return with_gradients(normalize, draw(device, 2, 5, 24, dtype=bfloat16), layers=[layer])
 
 
 @call()

@@ -165,6 +165,15 @@ def test_a_program_notices_nothing_but_right_numbers(cache):
     )
 
 
+def test_doctor_names_the_errata_with_the_fixes_off_too():
+    command = "-m", "hf_anydevice.cli", "doctor", "--json"
+    findings = json.loads(run(*command, simulate="mps,m1=1", HF_ANYDEVICE="0").stdout)["findings"]
+    [warned] = [each for each in findings if (each["check"], each["level"]) == ("errata", "warning")]
+    assert "long-products" in warned["message"]
+    assert "small-variance" not in warned["message"]
+
+
+@pytest.mark.slow
 def test_doctor_names_the_errata_and_says_which_are_worked_round():
     simulate, skipped = (
         "mps,faults=cpu-scalar-offset,unique-of-large-integers,tril-of-infinity",

@@ -58,8 +58,8 @@ class _Call(NamedTuple):
         for rows in slices(length, step):
             mask = self.mask
             if self.is_causal:
-                mask = torch.ones(rows.stop - rows.start, keys, dtype=torch.bool, device=self.query.device)
-                mask = mask.tril(rows.start)
+                mask = self.query.new_zeros(rows.stop - rows.start, keys)
+                mask = mask.masked_fill(torch.ones_like(mask, dtype=torch.bool).triu(rows.start + 1), -inf)
             elif mask is not None and mask.dim() > 1 and mask.shape[-2] > 1:
                 mask = mask[..., rows, :]
             results.append(attend(self._replace(query=self.query[..., rows, :], mask=mask, is_causal=False)))
