@@ -6,8 +6,11 @@ python on_device.py '{"names": [...], ...}'
 import json
 import logging
 import sys
+import tempfile
+from pathlib import Path
 
 import planted
+import platformdirs
 import torch
 from calls import CALLS
 from torch.utils._pytree import tree_leaves
@@ -72,4 +75,7 @@ def main(names, fatal=(), shrink=1, pretend=None):
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    # The probes must really run, and what they find of a planted fault must not reach other tests.
+    with tempfile.TemporaryDirectory() as cache:
+        platformdirs.user_cache_path = lambda _: Path(cache)
+        main(**json.loads(sys.argv[1]))

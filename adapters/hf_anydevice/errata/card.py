@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -73,7 +73,7 @@ class Card:
                     record(erratum, self._try_way_round)
             self._store.write(verdicts)
 
-    def _accept(self, errata: Sequence[Erratum], verdicts: dict[str, Verdict]) -> None:
+    def _accept(self, errata: Sequence[Erratum], verdicts: Mapping[str, Verdict]) -> None:
         for erratum in errata:
             if verdict := verdicts.get(erratum.name):
                 self.states.setdefault(erratum, _STATES.get(verdict) or self.by_reports(erratum))

@@ -93,13 +93,17 @@ def _by_math(_: Any, call: _Call) -> Tensor:
     return _math(call) if call.dropout_p else call.in_query_slices(_math, _SCORES_AT_ONCE)
 
 
+def _with_tensors(call: _Call, change: Callable[[Tensor], Tensor]) -> _Call:
+    return call._replace(query=change(call.query), key=change(call.key), value=change(call.value))
+
+
 def _in_float32(operator: Any, call: _Call) -> Tensor:
-    wide = (part.float() if isinstance(part, Tensor) and part.is_floating_point() else part for part in call)
-    return _Call(*wide).by(operator).to(call.query.dtype)
+    mask = call.mask.float() if call.mask is not None and call.mask.is_floating_point() else call.mask
+    return _with_tensors(call, Tensor.float)._replace(mask=mask).by(operator).to(call.query.dtype)
 
 
 def _on_contiguous(operator: Any, call: _Call) -> Tensor:
-    return _Call(*(part.contiguous() for part in call[:3]), *call[3:]).by(operator)  # type: ignore[arg-type]
+    return _with_tensors(call, Tensor.contiguous).by(operator)
 
 
 def _with_blind_rows_opened(operator: Any, call: _Call) -> Tensor:

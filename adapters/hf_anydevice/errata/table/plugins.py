@@ -64,7 +64,7 @@ def _probe_argmax(device: torch.device) -> Any:
 
 
 def _has_empty_part(tensors: Sequence[Tensor], *_: Any, **__: Any) -> bool:
-    return (0,) in map(Tensor.size, tensors)
+    return torch.Size([0]) in map(Tensor.size, tensors)
 
 
 def _without_empty_parts(operator: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,9 +18,7 @@ _MANY = 2**15
 _WARP_SORT = 256
 
 
-def _extreme_by_halves(
-    operator: Any, values: Tensor, dim: Sequence[int] = (), keepdim: bool = False
-) -> Tensor:
+def _extreme_by_halves(operator: Any, values: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
     """The upper halves are compared as int32. The lower are never negative, so a stray 0 is harmless."""
     is_least = "min" in operator.__name__
     values = ~values if is_least else values
