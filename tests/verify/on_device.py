@@ -111,7 +111,7 @@ def test_what_is_not_checked_is_said(capsys):
         torch.poisson(randn(5).abs())
     assert {reason: list(left) for reason, left in report.unchecked.items()} == {
         "are too large to repeat": ["index"],
-        "draw random numbers by a law that is not known here": ["poisson"],
+        "draw random numbers from a distribution that the verifier does not know": ["poisson"],
     }
     assert "calls that are too large to repeat (1): index" in capsys.readouterr().err
 
