@@ -33,6 +33,7 @@ lint: .venvs/test/ready
 
 docs: .venvs/test/ready
 	$(TEST)/python tools/write_fixes_page.py
+	$(TEST)/python tools/write_errata_page.py
 
 # Writes the lists in tests/passes again. ONLY narrows it, as in `make passes ONLY=architectures`.
 passes: .venvs/test/ready

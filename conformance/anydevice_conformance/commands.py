@@ -13,6 +13,8 @@ from . import dashboard, junit, printing, results
 from .diff import compare
 from .errors import ConformanceError
 
+_INTERRUPTED = 130
+
 
 def run(options: argparse.Namespace) -> int:
     from . import runner  # it needs more packages than `report` and `diff` do
@@ -50,6 +52,7 @@ def share(options: argparse.Namespace) -> int:
     import platformdirs
 
     from . import runner
+    from .runner import targets
 
     if not (options.out.is_dir() and os.access(options.out, os.W_OK)):
         raise ConformanceError(f"cannot write into {options.out}. Name a folder of yours with --out.")
@@ -61,6 +64,8 @@ def share(options: argparse.Namespace) -> int:
         deadline=time.monotonic() + 60 * options.minutes,
     )
     [(cached, result)] = runner.run(wanted, printing.new_console(stderr=True)).items()
+    if _exit_status([result], wanted.deadline) != _INTERRUPTED:
+        result.errata = targets.errata(result.device)
     path = options.out / f"hf-anydevice-{cached.name}"
     results.write(result, path)
     cached.unlink()
@@ -72,7 +77,7 @@ def share(options: argparse.Namespace) -> int:
 
 def _exit_status(written: Collection[results.Result], deadline: float) -> int:
     if not all(result.finished for result in written) and time.monotonic() < deadline:
-        return 130
+        return _INTERRUPTED
     return int(any(results.UNEXPECTED.intersection(result.verdicts()) for result in written))
 
 

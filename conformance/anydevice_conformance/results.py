@@ -168,6 +168,8 @@ class Result(msgspec.Struct, kw_only=True):
     device: Device
     environment: Environment
     notes: list[str] = []
+    # What the probes found, by the erratum's name. Only `conformance share` asks, and older files lack it.
+    errata: dict[str, str] = {}
     tests: list[Test]
 
     def verdicts(self) -> collections.Counter[Verdict]:

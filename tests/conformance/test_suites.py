@@ -52,6 +52,10 @@ def test_share_leaves_one_file_in_the_time_given(tmp_path):
     assert path.name in finished.stdout
     assert result.device.kind is results.Kind.SIMULATED
     assert {test.suite for test in result.tests} <= {"runtime", "kernels", "harmless", "fixes"}
+    assert (result.errata["attention-refuses-dropout"], result.errata["small-variance"]) == (
+        "worked round",
+        "absent",
+    )
     assert str(Path.home()) not in path.read_text()
 
 

@@ -16,7 +16,7 @@ from rich.text import Text
 import hf_anydevice
 
 from .. import _variables
-from .._catalogue import catalogue, import_all_targets
+from .._catalogue import check_skipped, import_all_targets
 from ._arguments import require
 
 _COLOURS = {"applied": "green", "failed": "red", "not needed": "dim"}
@@ -46,8 +46,8 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _import_libraries() -> None:
-    _variables.check_skipped_fixes([fix.name for fix in catalogue()])
     require("torch")
+    check_skipped()
     hf_anydevice.activate()
     from .. import backends
 

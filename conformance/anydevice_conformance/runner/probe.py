@@ -1,4 +1,4 @@
-"""A child process that prints which device it finds, so that the runner itself needs no torch."""
+"""A child process that prints which device it finds, or its errata, so that the runner needs no torch."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ def _find() -> Device | None:
     import torch  # noqa: F401 (a simulated device appears with it)
 
     from hf_anydevice import _variables, backends
+    from hf_anydevice._catalogue import check_skipped
 
     chosen = _variables.chosen_device()
     try:
-        _variables.check_skipped_fixes([status.name for status in hf_anydevice.status()])
+        check_skipped()
         named = backends.named(chosen) if chosen else None
     except UsageError as error:  # elsewhere only a warning, but here it would test the wrong thing
         sys.exit(f"hf-anydevice: {error}")
@@ -40,7 +41,18 @@ def _find() -> Device | None:
     return Device(name, device.type, description, kind, profile, chosen)
 
 
+def _errata() -> dict[str, str]:
+    import torch  # noqa: F401
+
+    from hf_anydevice import backends
+    from hf_anydevice.errata.watch import survey
+
+    backend = backends.for_device(device := hf_anydevice.device())
+    states = survey(backend, device) if backend and backend.has_errata else {}
+    return {erratum.name: state.value for erratum, state in states.items()}
+
+
 if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):
-        found = _find()
+        found = _errata() if "errata" in sys.argv else _find()
     print(f"\n{msgspec.json.encode(found).decode()}")

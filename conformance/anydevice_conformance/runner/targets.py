@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -107,19 +108,32 @@ def _choice(profile: str, chosen: str) -> dict[str, str]:
     return {name: value for name, value in choice.items() if value}
 
 
+def errata(device: Device) -> dict[str, str]:
+    """What the probes find on it. One that ends its process is not run again, so it is tried three times."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        for _ in range(3):
+            if not (probe := _ask(device.profile, device.chosen, "errata")).returncode:
+                return msgspec.json.decode(probe.stdout.splitlines()[-1], type=dict[str, str])
+    return {}
+
+
+def _ask(profile: str, chosen: str, *question: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [sys.executable, "-m", f"{__package__}.probe", *question],
+        env=_inherited()
+        | _choice(profile, chosen)
+        | {"HF_ANYDEVICE": "0", "HF_ANYDEVICE_SKIP": skipped_fixes()},
+        capture_output=True,
+        errors="replace",
+        timeout=_PROBE_SECONDS,
+        check=False,
+    )
+
+
 def _probe(profile: str, chosen: str) -> Device:
     advice = "`hf-anydevice doctor` may say why."
     try:
-        probe = subprocess.run(
-            [sys.executable, "-m", f"{__package__}.probe"],
-            env=_inherited()
-            | _choice(profile, chosen)
-            | {"HF_ANYDEVICE": "0", "HF_ANYDEVICE_SKIP": skipped_fixes()},
-            capture_output=True,
-            errors="replace",
-            timeout=_PROBE_SECONDS,
-            check=False,
-        )
+        probe = _ask(profile, chosen)
     except subprocess.TimeoutExpired:
         raise ConformanceError(f"the device did not answer in {_PROBE_SECONDS} s. {advice}") from None
     if probe.returncode:

@@ -4,6 +4,7 @@
 
 #include "hooks.h"
 #include "kernels.h"
+#include "metal_types.h"
 #include "registration.h"
 
 namespace simulator {
@@ -25,6 +26,22 @@ void route_the_rest(std::string complaint, bool fatal) {
 
 void route_unmirrored(const std::vector<std::string>& ops) {
   for (const std::string& op : ops) register_kernel(op, torch::CppFunction::makeFromBoxedFunction<run_unmirrored>());
+}
+
+class Forwarder final : public c10::OperatorKernel {
+ public:
+  explicit Forwarder(c10::DispatchKey target) : target_(target) {}
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
+    op.callBoxedForDispatchKey(target_, *stack);
+  }
+
+ private:
+  const c10::DispatchKey target_;
+};
+
+void forward_to(std::string op, std::string key, std::string target) {
+  auto forwarder = std::make_unique<Forwarder>(c10::parseDispatchKey(target));
+  register_kernel(op, torch::CppFunction::makeFromBoxedFunctor(std::move(forwarder)), c10::parseDispatchKey(key));
 }
 
 void withdraw_cuda_kernels(const std::vector<std::string>& ops) {
@@ -96,11 +113,13 @@ TORCH_LIBRARY(anydevice_simulator, m) {
   m.def("route_to_host", route_to_host);
   m.def("route_the_rest", route_the_rest);
   m.def("route_unmirrored", route_unmirrored);
+  m.def("forward_to", forward_to);
 
   m.def("break_runtime", [](std::string error) { machine.runtime_error = error; });
   m.def("break_kernels", [](std::string error) { machine.kernel_error = error; });
   m.def("refuse_allocating", [](at::ScalarType dtype, std::string error) { machine.unallocatable[dtype] = error; });
   m.def("refuse_computing", [](at::ScalarType dtype, std::string error) { machine.uncomputable[dtype] = error; });
+  m.def("refuse_metals_types", refuse_metals_types);
   m.def("compute_float64_in_float32", [](std::string warning) { machine.float64_is_float32_warning = warning; });
   m.def("replace_float64", [](std::string warning) { machine.float64_is_replaced_warning = warning; });
   m.def("leave_index_unset", [] { machine.leaves_index_unset = true; });

@@ -8,7 +8,7 @@ import os
 import torch
 from torch import Tensor
 
-from .. import accelerator_kernels, build, collectives, operator_table, routing, sdpa
+from .. import accelerator_kernels, build, collectives, corrupt, operator_table, routing, sdpa
 from ..native import ops
 from ..settings import Settings
 from ..visibility import visible_cards
@@ -19,8 +19,8 @@ FORK_ERROR = (
 )
 # A sample of the operators that torch_mlu's own list (branch r2.4_develop) does not have.
 _MISSING = (
-    *("_fused_adagrad_", "_linalg_eigh", "binomial", "geqrf", "heaviside", "linalg_eig", "linalg_lstsq"),
-    *("linalg_matrix_exp", "logspace", "mode", "poisson"),
+    *("_fused_adagrad_", "_linalg_eigh", "binomial", "bucketize", "geqrf", "heaviside", "linalg_eig"),
+    *("linalg_lstsq", "linalg_matrix_exp", "logspace", "mode", "poisson"),
 )
 
 
@@ -55,6 +55,7 @@ def create_device(settings: Settings) -> None:
 
     sdpa.install("PrivateUse1", lambda call: call.suits_flash and fuses(call), fuses)
     collectives.install_cncl()
+    corrupt(settings)
 
 
 def _absence() -> routing.Absence:

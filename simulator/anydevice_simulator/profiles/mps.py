@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import itertools
 import os
+import re
 import time
 
 import torch
@@ -23,7 +24,7 @@ from .. import (
 )
 from ..native import assign, ops
 from ..settings import Settings
-from . import mps_attention, mps_products
+from . import mps_attention, mps_linear, mps_refusals
 
 _NOT_IMPLEMENTED = routing.Absence(
     "The operator '{}' is not currently implemented for the MPS device. As a temporary fix, you can set the "
@@ -35,7 +36,6 @@ _FALLS_BACK = routing.Absence(
     "This may have performance implications.",
     fatal=False,
 )
-_ALWAYS_FALL_BACK = {"_linalg_svd.U", "embedding_renorm_"}  # for as long as they have no kernel
 
 
 def install(settings: Settings) -> None:
@@ -58,7 +58,11 @@ def install(settings: Settings) -> None:
     missing = lacking | operator_table.overloads(settings.missing)
     falls_back = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0"  # read once, as torch does
     routing.route_all_but("MPS", missing, kernels, _FALLS_BACK if falls_back else _NOT_IMPLEMENTED)
-    routing.route_as_absent(_ALWAYS_FALL_BACK & lacking, _FALLS_BACK)
+    # These two fall back whatever the variable says, for as long as they have no kernel.
+    routing.route_as_absent({"embedding_renorm_"} & lacking, _FALLS_BACK)
+    if "_linalg_svd.U" in lacking:
+        mps_refusals.fall_back_for_svd(_FALLS_BACK)
+    mps_refusals.install(settings, missing)
     if torch.__version__ < "2.5":  # the CPU's kernel refuses to see an MPS tensor, so it is given a mirror
         ops.route_to_host(["aten::as_strided"], "", False)
     if torch.__version__ >= "2.9":
@@ -66,8 +70,8 @@ def install(settings: Settings) -> None:
         routing.route_formulas("MPS", {"rms_norm": _rms_norm})
     sparse.install("MPS")
     mps_attention.install(settings)
-    if settings.m1:
-        mps_products.install()
+    if settings.may_spoil("linear"):
+        mps_linear.install()
     collectives.refuse(_NOT_IMPLEMENTED.message)
     storage.install("mps")
     generators.install("mps")
@@ -158,7 +162,7 @@ def _supply_bindings(settings: Settings) -> None:
         _mps_is_in_bad_fork=ops.forked_after_start,
         _mps_is_on_macos_or_newer=lambda *version: settings.macos >= version,
         _mps_has_mpp=lambda: False,
-        _mps_get_name=lambda: "Apple GPU (simulated)",
+        _mps_get_name=lambda: f"Apple {_chip_name(settings.chip)} (simulated)",
         _mps_get_core_count=lambda: 10,
         _mps_acquireEvent=lambda enable_timing: next(event_numbers),
         _mps_releaseEvent=lambda event: recorded_at.pop(event, None),
@@ -170,6 +174,10 @@ def _supply_bindings(settings: Settings) -> None:
     )
     assign(torch.mps, _is_in_bad_fork=ops.forked_after_start)
     torch.backends.mps.is_available.cache_clear()
+
+
+def _chip_name(chip: str) -> str:
+    return re.sub(r"(?<=\d)(?=\D)", " ", chip).title()
 
 
 def _supply_streams() -> None:

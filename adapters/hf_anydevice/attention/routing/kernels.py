@@ -5,21 +5,14 @@ from __future__ import annotations
 import functools
 
 import torch
-from torch import Tensor, inf
+from torch import Tensor
 
-from ..._modes import unobserved
-from ...backends.base import gqa_option
-from ...ops.autocast import autocast, autocast_dtype, without_autocast
-from ...patching import Original
+from ...ops.autocast import autocast
 from .._dispatch import attend, attend_under_mask
 from .._packed import attend_packed
 from .._problem import Options
 from .call import Call
 from .masks import DescribedMask, as_tensor
-
-# Up to here Metal takes its kernels for decoding.
-_FEW_QUERIES = 8
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def own(call: Call, only_tiled: bool = False) -> Tensor:
@@ -52,63 +45,3 @@ def fastest(call: Call, only_tiled: bool = False) -> Tensor:
 
 
 tiled = functools.partial(fastest, only_tiled=True)
-
-
-def math(call: Call) -> Tensor:
-    """What torch runs when a gradient is needed, so that both draw the same random numbers."""
-    query, key, value = map(autocast, call[:3])
-    mask = None if call.attn_mask is None else autocast(as_tensor(call.attn_mask))
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -inf)
-    with without_autocast(query.device):
-        return torch._scaled_dot_product_attention_math(
-            query, key, value, mask, *call[4:6], scale=call.scale, **gqa_option(call.enable_gqa)
-        )[0]
-
-
-def with_hidden_rows_opened(stock: Original, call: Call) -> Tensor:
-    mask = as_tensor(call.attn_mask)
-    is_boolean = mask.dtype == torch.bool
-    blind = ~(mask if is_boolean else autocast(mask) != -inf).any(-1, keepdim=True)
-    opened = mask.masked_fill(blind, True if is_boolean else 0)
-    out = stock(*call[:3], opened, *call[4:6], scale=call.scale, **gqa_option(call.enable_gqa))
-    return out.masked_fill(blind, 0)
-
-
-def gives_nan_for_hidden_rows(stock: Original, call: Call) -> bool:
-    query = call.query
-    if query.ndim < 2 or not query.is_floating_point():
-        return False
-    length = 2 if query.shape[-2] <= _FEW_QUERIES else 4 * _FEW_QUERIES
-    return _gives_nan(stock, query.device, autocast_dtype(query), length, query.shape[-1], call.needs_grad())
-
-
-@functools.cache
-def _gives_nan(
-    stock: Original, device: torch.device, dtype: torch.dtype, length: int, head_dim: int, needs_grad: bool
-) -> bool:
-    # Checkpointing counts the tensors that each pass saves, and only its first pass would come here.
-    with unobserved(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-        ones = torch.ones(1, 1, length, head_dim, dtype=dtype, device=device, requires_grad=needs_grad)
-        nothing = torch.zeros(1, 1, length, length, dtype=torch.bool, device=device)
-        return bool(stock(ones, ones, ones, nothing).isnan().any())
-
-
-def sees_later_keys(stock: Original, call: Call) -> bool:
-    """Before torch 2.13, Metal masks four half-precision queries alike (pytorch/pytorch#195910)."""
-    query = call.query
-    if query.ndim < 2 or call.needs_grad() or (dtype := autocast_dtype(query)) not in _HALVES:
-        return False
-    length = _FEW_QUERIES if query.shape[-2] <= _FEW_QUERIES else 8 * _FEW_QUERIES
-    return _sees_later_keys(stock, query.device, dtype, length, query.shape[-1])
-
-
-@functools.cache
-def _sees_later_keys(
-    stock: Original, device: torch.device, dtype: torch.dtype, length: int, head_dim: int
-) -> bool:
-    with unobserved():
-        values = torch.ones(1, 4, length, head_dim, dtype=dtype, device="cpu")
-        values[:, :, 0] = 0
-        values = values.to(device)
-        return bool(stock(values, values, values, None, 0.0, True)[:, :, 0].any())

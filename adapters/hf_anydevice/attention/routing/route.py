@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -18,21 +17,14 @@ from .masks import DescribedMask, as_tensor
 from .running import current
 
 
-def choose(call: Call, stock: Original) -> Callable[[Call], Tensor] | None:
-    """The kernel that runs a call of SDPA. None leaves the call to torch's, which is `stock`."""
-    device, mask = call.query.device, call.attn_mask
-    is_real = runs_eagerly()
-    is_packed = isinstance(mask, DescribedMask) and mask.pattern.lengths is not None
-    may_overflow = reasons.get("sdpa-memory") == device.type
-    if is_real and (is_packed or (may_overflow and room.sdpa_overflows(call))) and call.suits_own_kernels():
+def choose(call: Call) -> Callable[[Call], Tensor] | None:
+    """The kernel that runs a call of SDPA. None leaves the call to torch's."""
+    if not runs_eagerly():
+        return None
+    is_packed = isinstance(call.attn_mask, DescribedMask) and call.attn_mask.pattern.lengths is not None
+    may_overflow = reasons.get("sdpa-memory") == call.query.device.type
+    if (is_packed or (may_overflow and room.sdpa_overflows(call))) and call.suits_own_kernels():
         return kernels.fastest if is_packed else kernels.tiled
-    if reasons.get("sdpa-forward-kernel") == device.type:
-        if call.dropout_p > 0 and not call.needs_grad():
-            return kernels.math
-        if is_real and call.is_causal and mask is None and kernels.sees_later_keys(stock, call):
-            return kernels.math
-        if is_real and mask is not None and kernels.gives_nan_for_hidden_rows(stock, call):
-            return functools.partial(kernels.with_hidden_rows_opened, stock)
     return None
 
 
@@ -45,7 +37,7 @@ def sdpa(stock: Original, *arguments: Any, **options: Any) -> Any:
     kind = kind_of(arguments, options) if is_in_model else None
     if (kind and kind in current.record.left_alone) or (call := read_sdpa(arguments, options)) is None:
         return stock(*arguments, **options)
-    if kernel := choose(call, stock):
+    if kernel := choose(call):
         return kernel(call)
     if kind:
         current.record.left_alone.add(kind)

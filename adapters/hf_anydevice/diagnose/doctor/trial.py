@@ -18,10 +18,10 @@ from .machine import Machine
 # Starts each line that the child means for us: libraries print to the same stream.
 MARK = "hf-anydevice-trial:"
 IMPORT, DEVICE, COMPUTE, FIXES = "importing torch", "opening the device", "computing", "applying the fixes"
-KERNELS = "trying known faults"
+KERNELS = "probing for errata"
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.trial_steps import main; main()"
-# The trial leaves no cache behind, stays off the network, and sees the device under its own name.
+# The trial leaves no driver's cache behind, stays off the network, and sees the device under its own name.
 _VARIABLES = {
     "HF_ANYDEVICE_REDIRECT": "0",
     "HF_HUB_OFFLINE": "1",
@@ -52,9 +52,11 @@ class Trial:
     built_targets: list[str] = field(default_factory=list)
     # By dtype: the largest error of a matrix product, as a share of the largest entry.
     errors: dict[str, float] = field(default_factory=dict)
-    # The wrong calls for each known fault that was tried, and the setting that moves them to the CPU.
-    kernels: dict[str, list[str]] = field(default_factory=dict)
-    on_cpu: str = ""
+    # How many errata the table has for this kind of device; the state of each that this one has; and those
+    # among them that the user has switched off.
+    errata_count: int = 0
+    errata: dict[str, str] = field(default_factory=dict)
+    errata_off: list[str] = field(default_factory=list)
     fixes: list[dict[str, str]] = field(default_factory=list)
 
     @property

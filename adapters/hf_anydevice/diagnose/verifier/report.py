@@ -30,6 +30,8 @@ class Fault:
     on_cpu: str
     script: str = ""
     wrong_calls: int = 1
+    # The start of a row for the table of errata. Empty if the fault may be one that the table has.
+    row: str = ""
 
     def lines(self) -> list[str]:
         where = [f"in {self.module}" * bool(self.module), f"at {self.inside}" * bool(self.inside)]
@@ -70,6 +72,12 @@ class Report:
         for rank, fault in enumerate(self.faults, 1):
             lines += ["", f"{rank}. {fault.operator}  {relative(fault.file)}:{fault.line}"]
             lines += [f"   {line}" for line in fault.lines()]
+        if rows := [line for fault in self.faults for line in fault.row.splitlines()]:
+            lines += [
+                "",
+                "No erratum of hf-anydevice mends this. Please report it, with this start of a row:",
+            ]
+            lines += [f"   {line}" for line in rows]
         if remedy := self.remedy():
             lines += ["", "To get right numbers, run with", f"   {remedy}"]
         if stuck := [fault.operator for fault in self.faults if not fault.on_cpu]:

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..._messages import warn
 from ..._modes import is_traced, unobserved
+from ...errata.draft import start_of_row
 from ...ops import schemas
 from ...patching import Original, Patcher
 from .. import on_cpu
@@ -141,6 +142,7 @@ class Verifier:
         fault = Fault(
             check.name, _describe(check), error, *place.site, place.module, place.is_backward, remedy
         )
+        fault.row = start_of_row(check.operator, fault.call, check.device)
         self.report.faults.append(fault)
         if self._on_fault is not None:
             self._on_fault(fault, check)
@@ -215,3 +217,10 @@ def _describe(check: Check) -> str:
         if isinstance(value, Tensor) or value != parameter.default_value
     ]
     return f"{check.operator.__name__.removesuffix('.default')}({', '.join(shown)})"
+
+
+@contextlib.contextmanager
+def checking_every_call(device: torch.device) -> Iterator[Report]:
+    """It prints and writes nothing, and checks the CPU too if that is the device."""
+    with Verifier(checks_all=True, checks_cpu=device.type == "cpu").watching() as report:
+        yield report

@@ -236,7 +236,7 @@ def test_long_eager_training_keeps_no_score_matrix(
             _assert_close(model.get_parameter(name).grad, weight.grad)
 
 
-@pytest.mark.fix("sdpa-forward-kernel", fails_with="NotImplementedError: .*dropout")
+@pytest.mark.fix("kernel-errata", fails_with="NotImplementedError: .*dropout")
 @pytest.mark.parametrize("length", [16, 1024])
 def test_sdpa_drops_the_same_weights_with_and_without_a_gradient(device: torch.device, length: int) -> None:
     states = torch.randn(1, 1, length, 32, generator=torch.Generator().manual_seed(0)).to(device)
@@ -250,7 +250,7 @@ def test_sdpa_drops_the_same_weights_with_and_without_a_gradient(device: torch.d
     assert not torch.allclose(outputs[0], outputs[2], atol=0.1)
 
 
-@pytest.mark.fix("sdpa-forward-kernel", fails_with="Tensor-likes are not close")
+@pytest.mark.fix("kernel-errata", fails_with="Tensor-likes are not close")
 def test_causal_attention_in_half_precision_sees_no_later_token(device: torch.device) -> None:
     if device.type != "mps":
         pytest.skip("the suite `kernels` tries other devices")

@@ -29,7 +29,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     else:
         yield _device(trial)
         yield from _fixes(trial)
-        yield from _kernels(trial)
+        yield from _errata(trial)
     yield from (_untested(package, version) for package, version in trial.untested.items())
     if missing := [name for name in ("transformers", "accelerate") if not version_of(evidence.machine, name)]:
         yield warning(
@@ -107,18 +107,29 @@ def _device(trial: Trial) -> Finding:
     )
 
 
-def _kernels(trial: Trial) -> Iterator[Finding]:
-    if wrong := [call for calls in trial.kernels.values() for call in calls]:
-        message = f"{trial.device} has kernels that give wrong numbers. {' '.join(map(_sentence, wrong))}"
-        yield problem("kernels", message, *([f"export {trial.on_cpu}"] if trial.on_cpu else []))
+def _errata(trial: Trial) -> Iterator[Finding]:
     if KERNELS in trial.failures:
         yield warning(
-            "kernels",
-            f"Trying {trial.device} on known faults did not finish: {_sentence(trial.failures[KERNELS])}",
-            "hf-anydevice conformance run --suite kernels -k reported",
+            "errata",
+            f"Probing {trial.device} for known faults did not finish: {_sentence(trial.failures[KERNELS])} "
+            "A probe that ended the process does not run again, and its fault is worked round.",
+            "hf-anydevice doctor",
         )
-    elif trial.kernels and not wrong:
-        yield ok("kernels", f"{len(trial.kernels)} calls that other devices get wrong are right here.")
+    elif trial.errata_count:
+        count = f"{len(trial.errata)} of the {trial.errata_count}"
+        yield ok("errata", f"{trial.device} has {count} faults that are known of such devices.")
+    by_state = collections.defaultdict(list)
+    for name, state in trial.errata.items():
+        if name not in trial.errata_off:
+            by_state[state].append(name)
+    for state, names in sorted(by_state.items(), reverse=True):
+        yield ok("errata", f"{state[0].upper()}{state[1:]}: {', '.join(names)}.")
+    if trial.errata_off:
+        yield warning(
+            "errata",
+            f"Switched off, so such calls stay wrong: {', '.join(trial.errata_off)}.",
+            "unset HF_ANYDEVICE HF_ANYDEVICE_SKIP",
+        )
 
 
 def _fixes(trial: Trial) -> Iterator[Finding]:
