@@ -65,7 +65,7 @@ void wait_for_autograd_threads() {
   if (!machine.launches || machine.forked_after_start) return;
   try {
     for (int index = 0; index < machine.cards; ++index) {
-      const Tensor nothing = empty({0}, at::kFloat, {}, card(index), {}, {});
+      const Tensor nothing = empty_tensor({0}, at::kFloat, {}, card(index), {}, {});
       nothing.detach().requires_grad_().backward(nothing);
     }
   } catch (const c10::Error&) {  // a device or a process that cannot run this pass has run no other
@@ -97,7 +97,7 @@ void create(std::string type, std::string vendor, int64_t cards, int64_t capacit
   // DistributedDataParallel times its buckets with a timer for the device.
   const auto host_timer = [](c10::Device) { return c10d::TimerRegistry()->Create(c10::kCPU, c10::Device(c10::kCPU)); };
   c10d::TimerRegistry()->Register(machine.type, host_timer, c10::REGISTRY_PREFERRED);
-  register_kernel("aten::empty.memory_format", torch::CppFunction(TORCH_FN(empty)));
+  register_kernel("aten::empty.memory_format", torch::CppFunction(TORCH_FN(empty_tensor)));
   register_kernel("aten::empty_strided", torch::CppFunction(TORCH_FN(empty_strided)));
   register_kernel("aten::copy_", torch::CppFunction(TORCH_FN(copy_)));
   register_kernel("aten::set_", torch::CppFunction(TORCH_FN(set_to_nothing)));

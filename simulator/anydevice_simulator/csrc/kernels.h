@@ -228,9 +228,9 @@ Tensor allocate(std::optional<at::ScalarType> wanted, std::optional<c10::Device>
   return make(&card_allocator, c10::DispatchKeySet(machine.key), dtype);
 }
 
-inline Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
-                    std::optional<c10::Device> device, std::optional<bool> pinned,
-                    std::optional<at::MemoryFormat> format) {
+inline Tensor empty_tensor(c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                           std::optional<c10::Device> device, std::optional<bool> pinned,
+                           std::optional<at::MemoryFormat> format) {
   return allocate(dtype, device, pinned, [&](auto... how) { return at::detail::empty_generic(size, how..., format); });
 }
 
