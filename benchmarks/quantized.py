@@ -142,15 +142,21 @@ def formats(root: Path) -> Iterator[Row]:
             yield f"{name}, {what}, times the file", figure, goal
 
 
-def tune(folder: Path) -> tuple[float, float]:
-    """GB of the loaded weights, and at the peak of two steps."""
+def tune(folder: Path) -> tuple[float, float, float]:
+    """GB of the loaded weights, and beyond them at a step's peak: until the loss is done with, and after."""
     import datasets
     import peft
     import trl
 
     device, _kept_alive = backend(), is_simulated() and multiply_in_float32()
     model = load(folder, torch.bfloat16)
-    weights = device.allocated_memory()
+    weights, peaks = device.allocated_memory(), []
+
+    def end_the_loss(*_: Any) -> None:
+        peaks.append(device.peak_memory())
+        device.reset_peak_memory()
+
+    model.model.norm.register_full_backward_pre_hook(end_the_loss)
     # The first step is there to make the optimizer's state, so it is short.
     tokens = [torch.randint(3, model.config.vocab_size, (length,)).tolist() for length in (8, TOKENS)]
     settings = QUIET | {"max_steps": 2, "per_device_train_batch_size": 1, "bf16": True, "max_length": TOKENS}
@@ -162,29 +168,31 @@ def tune(folder: Path) -> tuple[float, float]:
         processing_class=_tiny.tokenizer(),
         peft_config=peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
     ).train()
-    return weights / GB, device.peak_memory() / GB
+    return weights / GB, (peaks[-1] - weights) / GB, (device.peak_memory() - weights) / GB
 
 
 def eight_billion(folder: Path) -> Iterator[Row]:
-    def file_size(layers: int) -> float:
-        shapes = (gguf.quant_shape_to_byte_shape(*one) for one in q4_k_m(LLAMA_8B, layers).values())
-        return float(sum(map(numpy.prod, shapes))) / GB
+    """From runs with one and two layers and a quarter of the vocabulary, which fit in a small machine."""
 
-    beyond = []
+    def file_size(sizes: dict[str, int], layers: int) -> float:
+        shapes = (gguf.quant_shape_to_byte_shape(*one) for one in q4_k_m(sizes, layers).values())
+        return float(sum(map(numpy.prod, shapes)))
+
+    small, runs = LLAMA_8B | {"vocab_size": LLAMA_8B["vocab_size"] // 4}, []
     for layers in (1, 2):
-        apart(False, write_gguf, folder, LLAMA_8B, layers)
-        weights, peak = apart(True, tune, folder)
-        beyond.append(peak - weights)
-        yield f"Llama 3.1 8B's shape, {layers} of 32 layers, weights, GB", weights, None
-        yield f"Llama 3.1 8B's shape, {layers} of 32 layers, peak of tuning, GB", peak, None
-    # The layers' sizes differ, so the weights are scaled by the file, and only the rest by the layers.
-    weights *= file_size(32) / file_size(2)
-    yield "Worked out for 32 layers, weights, GB", weights, None
-    yield (
-        "Worked out for 32 layers, peak of tuning, GB",
-        weights + beyond[0] + 31 * (beyond[1] - beyond[0]),
-        6,
-    )
+        apart(False, write_gguf, folder, small, layers)
+        runs.append(apart(True, tune, folder))
+        for what, figure in zip(
+            ("weights", "more in the loss", "more in the backward pass"), runs[-1], strict=True
+        ):
+            yield f"{layers} of Llama 3.1 8B's layers, {what}, GB", figure, None
+    weights = runs[1][0] * file_size(LLAMA_8B, 32) / file_size(small, 2)
+    loss, backward = (one + 31 * (two - one) for one, two in zip(runs[0][1:], runs[1][1:], strict=True))
+    # trl's loss holds the head in bfloat16. Its tiles do not grow with the vocabulary.
+    loss += (LLAMA_8B["vocab_size"] - small["vocab_size"]) * small["hidden_size"] * 2 / GB
+    yield "Worked out for 8B, weights, GB", weights, None
+    yield "Worked out for 8B, peak in the loss, GB", weights + loss, 6
+    yield "Worked out for 8B, peak in the backward pass, GB", weights + backward, 6
 
 
 def main() -> int:
