@@ -14,7 +14,7 @@ from ._trial import Values
 
 # A wrapper costs a few calls even where it changes nothing, and a program in plain torch makes few itself.
 _CALLS_FACTOR, _SPARE_CALLS = 1.1, 300
-# Where a device's matrix products have a fault, a fix looks at each one.
+# Where a device's matrix products have an erratum, a guard looks at each one.
 _SPARE_CALLS_A_PRODUCT = 3
 # A wrapper may hold its arguments a little longer, and an allocator rounds each block up.
 _PEAK_FACTOR, _SPARE_BYTES = 1.05, 2**14
