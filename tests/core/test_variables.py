@@ -26,14 +26,15 @@ def test_no_value_disturbs_a_program_without_torch(value):
     assert (finished.stdout, finished.stderr) == ("ran\n", "")
 
 
-def test_start_up_loads_two_modules_and_status_does_not_import_torch():
+def test_start_up_loads_three_small_modules_and_status_does_not_import_torch():
     code = """
         import sys
         print(sorted(name for name in sys.modules if "anydevice" in name))
         import hf_anydevice
         print({str(status.state) for status in hf_anydevice.status()}, "torch" in sys.modules)
     """
-    assert run_code(code).stdout == "['hf_anydevice', 'hf_anydevice._boot']\n{'waiting'} False\n"
+    loaded = ["hf_anydevice", "hf_anydevice._boot", "hf_anydevice._libraries"]
+    assert run_code(code).stdout == f"{loaded}\n{{'waiting'}} False\n"
 
 
 @pytest.mark.parametrize(
