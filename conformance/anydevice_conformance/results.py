@@ -169,7 +169,7 @@ class Result(msgspec.Struct, kw_only=True):
     environment: Environment
     notes: list[str] = []
     # What the probes found, by the erratum's name. Only `conformance share` asks, and older files lack it.
-    errata: dict[str, str] = {}
+    errata: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
     tests: list[Test]
 
     def verdicts(self) -> collections.Counter[Verdict]:

@@ -59,8 +59,16 @@ class Patcher:
         self._undo_steps.append(step)
 
     def undo(self) -> None:
-        self.is_live = False
-        while self._undo_steps:
-            self._undo_steps.pop()()
-        rebind(((new, old) for old, new in self.swaps), namespaces())
-        self.swaps.clear()
+        undo_all([self])
+
+
+def undo_all(patchers: Iterable[Patcher]) -> None:
+    """In this order. The search of all modules for the replacements is slow, so it is made only once."""
+    swaps = []
+    for patcher in patchers:
+        patcher.is_live = False
+        while patcher._undo_steps:
+            patcher._undo_steps.pop()()
+        swaps += patcher.swaps
+        patcher.swaps.clear()
+    rebind(((new, old) for old, new in swaps), namespaces())

@@ -19,7 +19,7 @@ from .._releases import untested
 from .changes import namespaces, rebind
 from .evidence import NotNeeded
 from .fix import Fix
-from .patcher import Patcher
+from .patcher import Patcher, undo_all
 
 if TYPE_CHECKING:
     from ..backends import Backend
@@ -144,8 +144,7 @@ class Registry:
         return [attempt for name in names for attempt in list(self._attempts[name].values())]
 
     def _undo(self, *names: str) -> None:
-        for attempt in reversed(self._made(*names)):
-            attempt.patcher.undo()
+        undo_all(attempt.patcher for attempt in reversed(self._made(*names)))
 
     def _outcome(self, fix: Fix, backend: Backend) -> tuple[State, str]:
         reasons = dict(

@@ -104,9 +104,9 @@ def test_trl_trains_with_a_head_that_stays_packed(device: torch.device, tmp_path
             "processing_class": _tiny.tokenizer(),
             "peft_config": peft.LoraConfig(task_type="CAUSAL_LM"),
         }
-        trainer = trl.SFTTrainer(
-            model, trl.SFTConfig(str(tmp_path), **settings), train_dataset=data, **options
-        )
+        config = trl.SFTConfig(str(tmp_path), **settings)
+        config._n_gpu = min(config.n_gpu, 1)  # trl refuses several cards in one process
+        trainer = trl.SFTTrainer(model, config, train_dataset=data, **options)
         losses.append(trainer.train().training_loss)
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
     _assert_packed(packed, tmp_path)
