@@ -29,7 +29,7 @@ _loading: ContextVar[FourBitExperts | None] = ContextVar("loading", default=None
 def four_bit_experts(modeling: Any, backend: Backend, patch: Patcher) -> None:
     import torch
     from transformers import core_model_loading
-    from transformers.quantizers.auto import Bnb4BitHfQuantizer
+    from transformers.quantizers.auto import Bnb4BitHfQuantizer, HfQuantizer
 
     # For each quantizer, from the choice of its experts until they are loaded.
     chosen: weakref.WeakKeyDictionary[Any, FourBitExperts] = weakref.WeakKeyDictionary()
@@ -50,7 +50,7 @@ def four_bit_experts(modeling: Any, backend: Backend, patch: Patcher) -> None:
                 chosen[self] = experts
         return result
 
-    @patch.around(Bnb4BitHfQuantizer, "param_element_size")
+    @patch.around(HfQuantizer, "param_element_size")
     def size(original: Original, self: Any, model: Any, name: str, weight: Any) -> float:
         form = chosen[self].formats.get(name) if self in chosen else None
         return original(self, model, name, weight) if form is None else form.bytes_a_value()

@@ -38,6 +38,8 @@ class HostMeter:
         self._runtime_folders = {
             Path(inspect.getfile(one)).parent for one in runtimes if inspect.ismodule(one)
         }
+        # autograd's thread frees a backward pass's tensors late, but always before it starts the next.
+        torch.ones(1, device=self._device, requires_grad=True).clone().backward()
         # A profile function sees one thread, so the backward pass must run on this one.
         with _without_garbage_collection(), self._peak(), torch.autograd.set_multithreading_enabled(False):
             previous = sys.getprofile()
