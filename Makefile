@@ -9,19 +9,21 @@ PORTABLE := $(addprefix tests/attention/test_,bad_input.py contract.py dropout.p
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs passes
+.PHONY: demo test lint build-simulator docs passes
 
 demo: $(DEMO)/ready
 	@device=$$($(DEMO)/bin/python -c "import hf_anydevice; print(hf_anydevice.device())") && \
 	if [ "$$device" = cpu ] && [ "$$(uname)" = Linux ]; then set -- $(SIMULATED); fi && \
 	$(DEMO)/bin/hf-anydevice conformance run --suite smoke "$$@"
 
-test: lint
+test: .venvs/test/ready
 ifeq ($(shell uname),Darwin)
+	$(MAKE) lint
 	$(TEST)/python -m pytest $(PORTABLE)
 	$(TEST)/hf-anydevice doctor
 	$(TEST)/hf-anydevice conformance run --suite runtime --suite fixes
 else
+	$(MAKE) --jobs=2 lint build-simulator
 	$(TEST)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 endif
 
@@ -30,6 +32,10 @@ lint: .venvs/test/ready
 	$(TEST)/ruff format --check
 	$(TEST)/lint-imports
 	$(TEST)/mypy --platform=linux
+
+# It compiles at its first use, and every test would wait for that.
+build-simulator: .venvs/test/ready
+	HF_ANYDEVICE_SIMULATE=mps $(TEST)/python -c "import torch"
 
 docs: .venvs/test/ready
 	$(TEST)/python tools/write_fixes_page.py

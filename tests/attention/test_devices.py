@@ -28,12 +28,22 @@ def test_transformers_on_a_mac(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "profile",
-    ["mps", *(pytest.param(p, marks=pytest.mark.slow) for p in ("rocm,arch=gfx1030", "rocm", "mlu"))],
+    ("profile", "chosen"),
+    [
+        ("mps", "described_mask or thread or weights_count"),
+        *(pytest.param(p, "", marks=pytest.mark.slow) for p in ("mps", "rocm,arch=gfx1030", "rocm", "mlu")),
+    ],
 )
-def test_attention_that_does_not_fit(profile):
+def test_attention_that_does_not_fit(profile, chosen):
     no_swapping = {f"PYTORCH_MPS_{mark}_WATERMARK_RATIO": "1" for mark in ("HIGH", "LOW")}
-    run_tests("on_small_device.py", simulate=f"{profile},memory=32MiB", HF_HUB_OFFLINE="1", **no_swapping)
+    run_tests(
+        "on_small_device.py",
+        "-k",
+        chosen,
+        simulate=f"{profile},memory=32MiB",
+        HF_HUB_OFFLINE="1",
+        **no_swapping,
+    )
 
 
 @pytest.mark.parametrize("profile", ["mps", "rocm", "mlu"])

@@ -215,6 +215,7 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_after_a_kill_and_after_ctrl_c(checkout):
     root = checkout(
         test_hooks="""

@@ -23,6 +23,8 @@ def state_of(fix):
 
     wanted = {*fix.waits_for, "accelerate", "transformers", "transformers.models.auto", "torch"}
     wanted |= {module.partition(".")[0] for module in fix.waits_for}
+    for family in (module.removesuffix("*") for module in fix.waits_for if module.endswith("*")):
+        wanted |= set([name for name in sys.modules if name.startswith(family)][:1])
     registry = Registry([fix], wanted.intersection(sys.modules).__contains__)
     registry.start(backends.current(), ())
     try:

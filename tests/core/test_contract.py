@@ -20,7 +20,7 @@ BEFORE_IMPORT = [
     [*first, "torch", *second]
     for first, second in itertools.product([[], ["deactivate"], ["deactivate", "activate"]], repeat=2)
 ]
-QUICK = [["deactivate", "torch"], ["torch", "deactivate", "activate"]]
+QUICK = [["torch", "deactivate", "activate"]]
 
 
 def steps_give(profile, *steps):
@@ -51,7 +51,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize(
-    "profile", ["mps", "mlu", *(pytest.param(p, marks=pytest.mark.slow) for p in ("rocm", "ocl"))]
+    "profile", ["mps", *(pytest.param(p, marks=pytest.mark.slow) for p in ("mlu", "rocm", "ocl"))]
 )
 def test_late_activation_patches_the_same_and_undo_restores_the_very_objects(profile):
     checked = [

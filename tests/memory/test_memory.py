@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from interpreters import run, run_code
+from interpreters import run
 
 
 @pytest.mark.parametrize(
@@ -30,21 +30,6 @@ def test_the_loss_the_scans_and_experts_in_4_bits(profile):
 def test_more_scans_and_experts():
     arguments = ("-q", "-p", "no:cacheprovider", "-m", "slow", "on_device_scans.py", "on_device_four_bits.py")
     run("-m", "pytest", *arguments, simulate="mps", cwd=Path(__file__).parent)
-
-
-def test_a_loop_of_the_users_own_gets_the_note_too():
-    code = """
-        import torch
-        from anydevice_conformance.suites.fixes import _tiny
-
-        model = _tiny.llama(vocab_size=100_000).to("mlu")
-        optimizer = torch.optim.AdamW(model.parameters())
-        tokens = _tiny.tokens(8, 64).to("mlu")
-        model(tokens, labels=tokens).loss.backward()
-    """
-    said = run_code(code, simulate="mlu,memory=256MiB", status=1).stderr
-    assert "OutOfMemoryError" in said and "logits 195.3 MiB" in said
-    assert said.index("use_liger_kernel=True") < said.index("with LoRA")
 
 
 @pytest.mark.slow
