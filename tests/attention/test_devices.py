@@ -35,15 +35,9 @@ def test_transformers_on_a_mac(tmp_path):
     ],
 )
 def test_attention_that_does_not_fit(profile, chosen):
-    no_swapping = {f"PYTORCH_MPS_{mark}_WATERMARK_RATIO": "1" for mark in ("HIGH", "LOW")}
-    run_tests(
-        "on_small_device.py",
-        "-k",
-        chosen,
-        simulate=f"{profile},memory=32MiB",
-        HF_HUB_OFFLINE="1",
-        **no_swapping,
-    )
+    variables = {f"PYTORCH_MPS_{mark}_WATERMARK_RATIO": "1" for mark in ("HIGH", "LOW")}  # no swapping
+    variables["HF_HUB_OFFLINE"] = "1"
+    run_tests("on_small_device.py", "-k", chosen, simulate=f"{profile},memory=32MiB", **variables)
 
 
 @pytest.mark.parametrize("profile", ["mps", "rocm", "mlu"])

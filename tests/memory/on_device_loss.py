@@ -10,14 +10,21 @@ import peft
 import pytest
 import torch
 import transformers
-from on_device import DEVICE, TOKENS, assert_close
 from torch.nn import functional
 
+import hf_anydevice
 from anydevice_conformance.suites.fixes import _tiny
 from anydevice_conformance.suites.fixes.conftest import fresh_accelerate  # noqa: F401
 from hf_anydevice.memory.loss import chunks
 from hf_anydevice.memory.loss.deferred import DeferredLogits
 from hf_anydevice.memory.loss.head import _GIVEN
+
+DEVICE = hf_anydevice.device()
+TOKENS = _tiny.tokens(2)
+
+
+def assert_close(got, expected, tolerance=1e-4):
+    torch.testing.assert_close(got, expected, rtol=10 * tolerance, atol=tolerance, check_device=False)
 
 
 def shifted(logits, labels):
