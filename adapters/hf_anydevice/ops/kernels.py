@@ -45,7 +45,8 @@ def stock_kernel(operator: Any, key: str) -> Callable[..., Any] | None:
     if hasattr(torch.library, "get_kernel"):
         return torch.library.get_kernel(operator, key).call_boxed
     found = next((formula for formula in FORMULAS if has_kernel(operator, formula)), None)
-    if found is None or (has_kernel(operator, key) and not key.startswith("Autograd")):
+    # The formula must not take the place of a device's own kernel, unless that is a plug-in's derivative.
+    if found is None or (has_kernel(operator, key) and key != "AutogradPrivateUse1"):
         return None
     formula = getattr(torch._C.DispatchKey, found)
     return lambda _, *arguments, **options: operator._op_dk(formula, *arguments, **options)

@@ -71,7 +71,9 @@ def _deepened(model: Any) -> Any:
     """Gives the model `DEPTH` more layers, which hand their input on."""
     idle = copy.deepcopy(model.model.layers[0])
     returns_tuples = not hasattr(transformers, "AttentionMaskInterface")
-    idle.forward = lambda states, *_, **__: (states,) if returns_tuples else states
+    idle.forward = lambda states, *_, past_key_value=None, **__: (
+        (states, past_key_value) if returns_tuples else states
+    )
     model.model.layers.extend([idle] * DEPTH)
     if getattr(model.config, "layer_types", None):
         model.config.layer_types += model.config.layer_types[:1] * DEPTH
