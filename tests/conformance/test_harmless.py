@@ -173,6 +173,12 @@ def test_the_whole_suite_finds_no_harm(profile, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_ways_round_faulty_kernels_are_not_taken_for_harm(tmp_path):
+    outcomes = harmless(tmp_path, "mps,faults=known", "-k", "training-bert-padded-short")
+    assert set(outcomes.values()) == {results.Status.PASS}
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_a_step_of_bert_base_makes_the_same_calls_as_stock(tmp_path):
     arguments = ("-k", "bert_base", "--timeout", "3000")

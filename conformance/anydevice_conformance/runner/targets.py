@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import msgspec
 
 from ..errors import ConformanceError
-from ..results import Device, Environment, Mode
+from ..results import Device, Environment, Kind, Mode
 
 _PACKAGES = (
     "hf-anydevice",
@@ -71,8 +71,11 @@ def variables(device: Device | None, mode: Mode, suite: str) -> dict[str, str]:
     }
     if device is None:
         return _inherited() | own | dict.fromkeys(_VISIBLE_DEVICES, "")
-    if mode == "patched" and skipped_fixes():
-        own["HF_ANYDEVICE_SKIP"] = skipped_fixes()
+    # A way round a faulty kernel rounds differently and costs more on purpose, which is no harm to report.
+    may_have_faults = device.kind is Kind.HARDWARE or "faults=" in device.profile
+    skipped = [skipped_fixes(), "kernel-errata" * (suite == "harmless" and may_have_faults)]
+    if mode == "patched" and any(skipped):
+        own["HF_ANYDEVICE_SKIP"] = ",".join(filter(None, skipped))
     if device.profile and device.backend == "rocm":
         own["USE_HUB_KERNELS"] = "0"  # transformers would fetch AMD's binaries, which only a real card runs
     profile = device.profile
