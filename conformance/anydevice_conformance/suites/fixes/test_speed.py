@@ -94,6 +94,8 @@ def test_experts_count_without_a_histogram(device: torch.device) -> None:
 @pytest.mark.fix("triangular-solve", fails_with="assert 'linalg_solve_triangular' not in")
 def test_a_delta_net_solves_by_products(device: torch.device) -> None:
     _needs(device, "mps", transformers_from="5.27")
+    if torch.__version__ >= "2.15":
+        pytest.skip("this torch has a kernel for small triangular systems")
     heads: dict[str, Any] = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 2,
