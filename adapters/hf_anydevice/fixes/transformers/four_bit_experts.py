@@ -10,7 +10,7 @@ from ... import _variables
 from ..._messages import warn_once
 from ...patching import Original, Patcher, fix
 from . import SOURCE
-from .packed_weights import serve_packed_models
+from ._packed.serving import serve_packed_models
 
 if TYPE_CHECKING:
     from ...backends import Backend
