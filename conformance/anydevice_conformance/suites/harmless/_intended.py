@@ -90,6 +90,8 @@ INTENDED = (
     Intended("packed-samples", _gives_positions_alone, more_operators=_ONE_READ, more_syncs=_ONE_READ),
     # A compiled graph cannot branch on them, so it always looks.
     Intended("packed-samples", _compiles_with_positions, more_operators=_FINDING_SAMPLES | _MASKING_SAMPLES),
+    # A hook must get the real mask, so each module is asked for its hooks before a large one is left unbuilt.
+    Intended("attention-masks", lambda case, _: case.size == "long_batch", more_python_calls=400),
     Intended("checkpoint-rng", _loses_its_generator, values_of={"feature": "dropout"}),
     Intended("rotary-autocast", _rotates_in_half_precision, values_of_cpu=True),
     Intended("sdpa-softcap", _ignores_its_cap, values_of={"family": "low_cap_eager"}, does_more_work=True),
