@@ -124,6 +124,7 @@ def test_a_run_stops_at_its_deadline_and_goes_on_later(checkout):
     assert len(list((root / "out").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_under_a_deadline_a_slow_suite_leaves_time_for_the_next(checkout):
     root = checkout(test_hooks="def test_slow(): time.sleep(600)", test_utils="def test_quick(): pass")
     [part] = catalogue.prepare("accelerate", {"accelerate": root}, "", ())

@@ -15,8 +15,9 @@ def conformance_run(folder, *arguments, **variables):
     return result, finished.stdout
 
 
-def passed(result):
-    return [test.id for test in result.tests if test.patched and test.patched.status is results.Status.PASS]
+def passed(result, mode="patched"):
+    outcomes = ((test.id, getattr(test, mode)) for test in result.tests)
+    return [name for name, outcome in outcomes if outcome and outcome.status is results.Status.PASS]
 
 
 def test_smoke_shows_stock_failing_and_patched_passing_with_no_network(tmp_path):
@@ -66,4 +67,6 @@ def test_share_leaves_one_file_in_the_time_given(tmp_path):
 def test_a_whole_suite_has_no_unexpected_outcome(suite, profile, tmp_path):
     result, _ = conformance_run(tmp_path, "--suite", suite, "--simulate", profile)
     assert not result.verdicts()[results.Verdict.UNEXPECTED_PASS]
-    assert_still_pass(f"{suite}-{profile}", passed(result))
+    # The suite `runtime` runs without the fixes. Every device runs the same architectures.
+    list_name = suite if suite == "architectures" else f"{suite}-{profile}"
+    assert_still_pass(list_name, passed(result, "stock" if suite == "runtime" else "patched"))

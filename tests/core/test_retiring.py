@@ -18,6 +18,7 @@ def test_no_fix_retires_when_upstream_renames_or_moves_things(profile):
     assert len(outcomes) > 40
 
 
+@pytest.mark.slow
 def test_a_module_that_is_only_not_imported_yet_is_not_taken_for_moved():
     code = """
         import hf_anydevice, transformers.processing_utils

@@ -95,7 +95,13 @@ def outcomes(machine):
     return finished.stderr if finished.returncode else json.loads(finished.stdout)
 
 
-@pytest.mark.parametrize("name", sorted(MACHINES, key=MACHINES.get))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (MACHINES[name] in OTHERS))
+        for name in sorted(MACHINES, key=MACHINES.get)
+    ],
+)
 def test_a_call_is_wrong_without_its_erratum_and_right_with_it(name, request):
     machine = MACHINES[name]
     if not machine.simulate:

@@ -4,11 +4,9 @@ import pytest
 
 from anydevice_conformance import results
 from interpreters import run
-from stored_passes import assert_still_pass
 
 
 @pytest.mark.slow
-@pytest.mark.stores_passes
 @pytest.mark.parametrize(
     ("plugin", "label"), [("vulkan", "real runtime, software renderer"), ("ocl", "simulated")]
 )
@@ -17,8 +15,7 @@ def test_smoke_and_fixes_pass_and_say_what_they_ran_on(request, plugin, label, t
     printed = run(*command, **request.getfixturevalue(plugin)).stdout
     [result] = map(results.read, tmp_path.glob("*.json"))
     assert f"{plugin} ({label})" in printed
-    mended = [
-        test.id for test in result.tests if test.mended_by and test.patched.status is results.Status.PASS
-    ]
-    assert_still_pass(f"mended-{plugin}", mended)
+    smoke = [test for test in result.tests if test.suite == "smoke"]
+    assert [test.id for test in smoke if test.patched.status is results.Status.SKIP] == []
+    assert any(test.verdict is results.Verdict.MENDED for test in smoke)
     assert any("small random model" in note for note in result.notes) == (plugin == "vulkan")

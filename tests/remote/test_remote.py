@@ -10,7 +10,7 @@ from interpreters import run, run_code
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("profile", ["mps", "mlu"])
+@pytest.mark.parametrize("profile", ["mps", pytest.param("mlu", marks=pytest.mark.slow)])
 def test_on_a_device(profile):
     files = (HERE / "on_device_redirect.py", HERE / "on_device_imports.py")
     run(

@@ -55,6 +55,10 @@ class Patcher:
 
         return install
 
+    def replace_aliases(self) -> None:
+        """For a function that was imported long before its fix, perhaps by `from x import y as z`."""
+        rebind(self.swaps, namespaces())
+
     def on_undo(self, step: Callable[[], object]) -> None:
         self._undo_steps.append(step)
 

@@ -51,6 +51,7 @@ current = _Current()
 def record_models(base: type, patch: Patcher) -> None:
     wrap_forwards(base, patch, lambda _: _forward)
     patch.around(torch.utils.checkpoint, "checkpoint")(_checkpoint)
+    patch.replace_aliases()
 
 
 def _forward(original: Original, model: Module, /, *arguments: Any, **options: Any) -> Any:

@@ -43,9 +43,12 @@ def test_two_processes_train_one_model_on_the_device_or_say_why_not(
 ) -> None:
     if device.type in ("cpu", "cuda", "mlu"):
         pytest.skip("is about devices without a distributed backend")
-    code = (
-        "import accelerate; state = accelerate.PartialState(); print(state.num_processes, state.device.type)"
-    )
+    # In one write, since `print` would mix the two processes' words.
+    code = """
+        import accelerate, os
+        state = accelerate.PartialState()
+        os.write(1, f"{state.num_processes} {state.device.type} ".encode())
+    """
     finished = _tiny.run_script(tmp_path, code, *_tiny.torchrun(2))
     is_explained = "cannot average gradients" in finished.stderr
     assert finished.stdout.split() == ["2", device.type] * 2 or is_explained, finished.stdout
