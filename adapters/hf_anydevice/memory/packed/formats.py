@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-# A matrix's tensors by their role: "codes", and perhaps "scales", "zeros", "offsets" and "groups".
-Parts = Mapping[str, Tensor]
+from ...kernels.encoding import Encoding
+from ...kernels.encoding import Parts as Parts
+
 # Row numbers, or a slice that starts at a multiple of ROWS_IN_WHOLE_WORDS.
 Rows = slice | Tensor
 # At any number of bits, this many codes fill whole 32-bit words.
@@ -30,6 +30,10 @@ class Format:
         """The values of these rows, in float32."""
         raise NotImplementedError
 
+    def encoding(self) -> Encoding | None:
+        """None for a format that no kernel reads."""
+        return None
+
 
 @dataclass(frozen=True)
 class Floats(Format):
@@ -39,6 +43,11 @@ class Floats(Format):
 
     def expand(self, parts: Parts, rows: Rows) -> Tensor:
         return decode(parts["codes"][rows], self.codes)
+
+    def encoding(self) -> Encoding | None:
+        """Plain float8 is one block with no scale."""
+        shape = self.rows, self.columns
+        return Encoding("scaled", *shape, 8, shape, self.codes) if self.codes else None
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,11 @@ class Scaled(Format):
         scales = decode(by_row(parts["scales"]), self.scales)
         return _rescale(values, scales, zeros, offsets, parts.get("groups", self.block[1]))
 
+    def encoding(self) -> Encoding:
+        return Encoding(
+            "scaled", self.rows, self.columns, self.bits, self.block, self.codes, self.scales, self.zero
+        )
+
 
 @dataclass(frozen=True)
 class Gptq(Format):
@@ -90,6 +104,9 @@ class Gptq(Format):
         groups = parts["groups"] if self.is_reordered else self.group_size
         return _rescale(values, parts["scales"][:, rows].T, zeros, None, groups)
 
+    def encoding(self) -> Encoding:
+        return Encoding("gptq", self.rows, self.columns, self.bits, (1, self.group_size), zero=self.zero_bias)
+
 
 @dataclass(frozen=True)
 class Awq(Format):
@@ -104,6 +121,9 @@ class Awq(Format):
 
         values = unpacked(parts["codes"]).float()
         return _rescale(values, parts["scales"][:, rows].T, unpacked(parts["zeros"]), None, self.group_size)
+
+    def encoding(self) -> Encoding:
+        return Encoding("awq", self.rows, self.columns, 4, (1, self.group_size))
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:

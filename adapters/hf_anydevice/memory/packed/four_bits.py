@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...kernels.encoding import Encoding
 from .files import Block, Entry, Stored
 from .formats import Format, Parts, Rows
 
@@ -35,6 +36,9 @@ class FourBits(Format):
             codes, scales, _BLOCK, self.quant_type, [stop - start], torch.float32
         )
         return values.view(-1, self.columns)
+
+    def encoding(self) -> Encoding | None:
+        return Encoding("nf4", self.rows, self.columns, 4, (1, _BLOCK)) if self.quant_type == "nf4" else None
 
     def quantize(self, matrix: Tensor) -> Parts:
         from bitsandbytes.functional import quantize_4bit

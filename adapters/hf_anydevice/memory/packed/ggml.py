@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 from transformers.integrations.gguf import dequant
 
+from ...kernels.encoding import Encoding, Family
 from .formats import Format, Parts, Rows, decode
+
+_WITH_KERNELS: dict[int, Family] = {2: "q4_0", 8: "q8_0", 12: "q4_k", 13: "q5_k", 14: "q6_k"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,10 @@ class Ggml(Format):
         values = own[2](blocks) if own else dequant.dequantize(blocks, self.type_number)
         values = values.reshape(-1, self.columns)
         return values.index_select(1, parts["order"]) if "order" in parts else values
+
+    def encoding(self) -> Encoding | None:
+        family = _WITH_KERNELS.get(self.type_number)
+        return Encoding(family, self.rows, self.columns) if family else None
 
 
 def _half(pair: Tensor) -> Tensor:

@@ -1,0 +1,49 @@
+"""What a kernel is told about a packed matrix, and what each language's kernels offer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+# A matrix's tensors by their role: "codes", and perhaps "scales", "zeros", "offsets" and "groups".
+Parts = Mapping[str, Tensor]
+Family = Literal["scaled", "gptq", "awq", "q4_0", "q8_0", "q4_k", "q5_k", "q6_k", "nf4"]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How the parts hold one matrix. A row is an output, and a column is an input."""
+
+    family: Family
+    rows: int
+    columns: int
+    bits: int = 4
+    # The rows and columns that share a scale.
+    block: tuple[int, int] = (1, 32)
+    # The number format of codes and scales that are not plain numbers: "e2m1", "e8m0" or one of float8.
+    codes: str | None = None
+    scales: str | None = None
+    # "scaled" subtracts this from each code, and "gptq" adds it to each stored zero point.
+    zero: int = 0
+
+
+class Kernels(Protocol):
+    """A module of kernels. Each call is one launch, and copies none of the parts."""
+
+    def serves(self, encoding: Encoding, parts: Parts) -> bool:
+        """Decides from shapes, types and strides alone. The parts may be a stack of experts."""
+
+    def product(
+        self, inputs: Tensor, encoding: Encoding, parts: Parts, bias: Tensor | None, experts: Tensor | None
+    ) -> Tensor:
+        """`inputs @ matrix.T + bias` for a few contiguous rows, summed in float32.
+
+        With `experts`, the parts and the bias are stacks, and row i is multiplied by matrix `experts[i]`.
+        """
+
+    def expand(self, encoding: Encoding, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
+        """The values of these rows of one matrix."""
