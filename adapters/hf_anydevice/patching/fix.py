@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from .evidence import NotNeeded, absent_before, mended_in
 from .patcher import Patcher
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # The module is `Any` because its names differ from one release of a library to the next.
 Repair = Callable[[Any, "Backend", Patcher], None]
+# What the user would notice without a fix, the worst first.
+Trouble = Literal["wrong results", "errors", "out of memory", "slowness", "confusion"]
 
 _RANGE = re.compile(r"(?:>=(?P<first>[\d.]+))?,?(?:<(?P<mended>[\d.]+))?")
 
@@ -52,6 +54,7 @@ class Fix:
     releases: Sequence[Range] = ()
     releases_on: Mapping[str, Sequence[Range]] = field(default_factory=dict)
     after: Sequence[str] = ()
+    prevents: Trouble | None = None
 
     def require_gap(self, backend: Backend) -> None:
         """Raises NotNeeded unless this device and the installed releases have the gap."""
@@ -73,6 +76,7 @@ def fix(
     *waits_for: str,
     symptom: str,
     upstream: str,
+    prevents: Trouble | None = None,
     when: Sequence[Condition] = (),
     releases: Mapping[str, str] | None = None,
     releases_on: Mapping[str, Mapping[str, str]] | None = None,
@@ -82,14 +86,19 @@ def fix(
 ) -> Callable[[Repair], Fix]:
     """Decorator that makes a fix of a repair. The repair is called only where the gap exists.
 
+    `prevents` is the heading under which `hf-anydevice fixes` lists it.
     `when` lists the conditions on the device. `releases` says which releases have the gap, such as
     `{"accelerate": ">=1.6,<1.11"}`, and `releases_on` narrows that for single backends, by their names.
     `after` names the fixes whose wrappers this one's must enclose, where they wrap the same function.
     `devices` and `versions` are remarks for whoever reads the source, and decide nothing.
     """
+    if prevents not in (None, *get_args(Trouble)):
+        raise ValueError(f"`prevents` of the fix {name} is {prevents!r}, not one of {get_args(Trouble)}.")
     ranges = _ranges(releases or {})
     by_backend = {backend: _ranges(listed) for backend, listed in (releases_on or {}).items()}
-    return lambda repair: Fix(name, waits_for, repair, symptom, upstream, when, ranges, by_backend, after)
+    return lambda repair: Fix(
+        name, waits_for, repair, symptom, upstream, when, ranges, by_backend, after, prevents
+    )
 
 
 def _ranges(releases: Mapping[str, str]) -> list[Range]:

@@ -19,6 +19,7 @@ _STATE = "https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/
 @fix(
     "multi-process-launch",
     "accelerate.state",
+    prevents="wrong results",
     symptom="Under torchrun each process trains its own copy, or leaves the device idle, with no error.",
     upstream=_STATE,
     when=[
@@ -48,6 +49,7 @@ def multi_process_launch(state: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "chosen-distributed-backend",
     "accelerate.state",
+    prevents="errors",
     symptom='A distributed backend that the user chose, such as `ddp_backend="gloo"`, is refused.',
     upstream=_STATE,
     when=[OWN_DISTRIBUTED_BACKEND],
@@ -76,6 +78,7 @@ def chosen_distributed_backend(state: Any, backend: Backend, patch: Patcher) -> 
 @fix(
     "notebook-launcher",
     "accelerate.launchers",
+    prevents="errors",
     symptom="notebook_launcher forks after the driver has started, and its workers cannot reach the GPU.",
     upstream="https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/launchers.py",
     when=[POSES_AS_CUDA],
@@ -123,6 +126,7 @@ def _can_be_spawned(function: Any) -> bool:
 @fix(
     "cpu-affinity",
     "accelerate.utils.environment",
+    prevents="errors",
     symptom="--enable_cpu_affinity fails, because it asks NVIDIA's library.",
     upstream="https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/utils/environment.py",
     when=[POSES_AS_CUDA],

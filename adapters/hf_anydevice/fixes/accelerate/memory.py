@@ -20,6 +20,7 @@ _SHARE_FOR_WEIGHTS = 0.9
 @fix(
     "out-of-memory-errors",
     "accelerate.utils.memory",
+    prevents="out of memory",
     symptom="Automatic batch size crashes on an out-of-memory error instead of trying a smaller batch.",
     upstream=f"{_SOURCE}/memory.py",
 )
@@ -36,6 +37,7 @@ def out_of_memory_errors(memory: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "clear-device-cache",
     "accelerate.utils.memory",
+    prevents="out of memory",
     symptom="clear_device_cache and free_memory leave the device's cache full.",
     upstream=f"{_SOURCE}/memory.py",
     when=[UNKNOWN_UPSTREAM],
@@ -55,6 +57,7 @@ def clear_device_cache(memory: Any, backend: Backend, patch: Patcher) -> None:
     "device-map-shared-memory",
     "accelerate.utils.modeling",
     "transformers.integrations.accelerate",
+    prevents="out of memory",
     symptom='device_map="auto" counts all free RAM as the GPU\'s, so a large model swaps or fails to load.',
     upstream=f"{_SOURCE}/modeling.py",
     when=[Condition(lambda backend: backend.shares_host_memory, "this device has memory of its own")],
@@ -92,6 +95,7 @@ def keep_margin(module: Any, places: Callable[[], Iterable[Any]], patch: Patcher
     "blocking-copies",
     "accelerate.utils.modeling",
     "accelerate.utils.operations",
+    prevents="wrong results",
     symptom="Weights and batches copied with non_blocking=True can arrive as garbage, with no error.",
     upstream="https://github.com/huggingface/diffusers/issues/13227",
     when=[

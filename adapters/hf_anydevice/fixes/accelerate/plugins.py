@@ -18,6 +18,7 @@ _SOURCE = "https://github.com/huggingface/accelerate/blob/main/src/accelerate"
 @fix(
     "plugin-accelerator-module",
     "accelerate.utils.imports",
+    prevents="errors",
     symptom='Trainer and Accelerator.free_memory stop at an internal assertion: "not a DeviceAllocator".',
     upstream=f"{_SOURCE}/utils/imports.py",
     when=[PLUGIN],
@@ -41,6 +42,7 @@ def prefer_the_plugins_module(imports: Any, backend: Backend, patch: Patcher) ->
 @fix(
     "plugin-accelerator-device",
     "accelerate.state",
+    prevents="slowness",
     symptom="Accelerator stays on the CPU without a word, or takes a software renderer before a GPU.",
     upstream=f"{_SOURCE}/state.py",
     when=[PLUGIN],
@@ -56,6 +58,7 @@ def choose_the_plugin(state: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "plugin-device-map",
     "accelerate.utils.modeling",
+    prevents="slowness",
     symptom='device_map="auto" puts the whole model on the CPU.',
     upstream=f"{_SOURCE}/utils/modeling.py",
     when=[PLUGIN],

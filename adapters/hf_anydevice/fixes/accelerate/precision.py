@@ -19,6 +19,7 @@ _SOURCE = "https://github.com/huggingface/accelerate/blob/v1.10.1/src/accelerate
 @fix(
     "accelerator-bf16",
     "accelerate.accelerator",
+    prevents="errors",
     symptom="bf16 is refused where the device has it, or accepted and then run in float32 with no error.",
     upstream=_SOURCE,
     when=[NOT_CUDA],
@@ -39,6 +40,7 @@ def accelerator_bf16(accelerator: Any, backend: Backend, patch: Patcher) -> None
 @fix(
     "accelerator-fp16",
     "accelerate.accelerator",
+    prevents="errors",
     symptom="fp16 is refused where the device has it, or accepted and then run in float32 with no error.",
     upstream=_SOURCE,
     when=[ABSENT_FROM_OLD_LISTS],
@@ -88,6 +90,7 @@ def _refuse_what_would_not_run(
 @fix(
     "fsdp2-loss-scaler",
     "accelerate.accelerator",
+    prevents="wrong results",
     symptom="FSDP2 with fp16 runs without loss scaling, so small gradients vanish.",
     upstream=_SOURCE,
     when=[OWN_DISTRIBUTED_BACKEND],

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 @fix(
     "accelerator-resume-rng",
     "accelerate.checkpointing",
+    prevents="wrong results",
     symptom="After Accelerator.load_state, dropout differs from an unbroken run's, with no error.",
     upstream="https://github.com/huggingface/accelerate/blob/v1.10.1/src/accelerate/checkpointing.py",
     when=[ABSENT_FROM_OLD_LISTS],
@@ -68,6 +69,7 @@ def accelerator_resume_rng(checkpointing: Any, backend: Backend, patch: Patcher)
 @fix(
     "synchronize-rng",
     "accelerate.utils.random",
+    prevents="errors",
     symptom="Naming the device in `rng_types` raises ValueError.",
     upstream="https://github.com/huggingface/accelerate/blob/v1.10.1/src/accelerate/utils/random.py",
     when=[ABSENT_FROM_OLD_LISTS],

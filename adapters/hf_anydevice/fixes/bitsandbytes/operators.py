@@ -26,6 +26,7 @@ _COMPILED = {
 @fix(
     "bitsandbytes-kernels",
     "bitsandbytes",
+    prevents="errors",
     symptom="The 8-bit and paged optimizers raise, or copy each parameter to the CPU and back at every step.",
     upstream=f"{_SOURCE}/backends/default/ops.py",
     when=[NOT_CUDA],
@@ -43,6 +44,7 @@ def bitsandbytes_kernels(library: Any, backend: Backend, patch: Patcher) -> None
     "bitsandbytes-without-binary",
     "bitsandbytes.cuda_specs",
     "bitsandbytes",
+    prevents="errors",
     symptom="Where bitsandbytes has no binary for the installed ROCm, importing it prints a traceback, "
     "and 4-bit loads and its optimizers raise.",
     upstream=f"{_SOURCE}/cextension.py",
@@ -80,6 +82,7 @@ def bitsandbytes_without_binary(module: Any, backend: Backend, patch: Patcher) -
 @fix(
     "bitsandbytes-uncompiled",
     *_COMPILED,
+    prevents="out of memory",
     symptom="Where torch.compile cannot serve the device, each 4-bit layer tries it again at every call, "
     "and then takes ten times its expanded size.",
     upstream=f"{_SOURCE}/backends/default/ops.py",
@@ -100,6 +103,7 @@ def bitsandbytes_uncompiled(operators: Any, backend: Backend, patch: Patcher) ->
 @fix(
     "bitsandbytes-8bit-moves",
     "bitsandbytes.nn.modules",
+    prevents="errors",
     symptom="An 8-bit model that is moved to another device leaves its scales behind, and raises.",
     upstream=f"{_SOURCE}/nn/modules.py",
     releases={"bitsandbytes": ">=0.50"},

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 @fix(
     "diffusers-flash-attention",
     "diffusers.models.attention_dispatch",
+    prevents="errors",
     symptom='set_attention_backend("flash") raises unless a vendor\'s flash_attn is installed.',
     upstream=f"{SOURCE}/models/attention_dispatch.py",
     releases={"diffusers": ">=0.35"},

@@ -24,6 +24,7 @@ _CANNOT_COPY_ON_A_STREAM = Condition(
 @fix(
     "group-offloading",
     "diffusers.hooks.group_offloading",
+    prevents="errors",
     symptom="Group offloading raises with use_stream=True, and with non_blocking=True computes on garbage.",
     upstream=f"{SOURCE}/hooks/group_offloading.py",
     when=[_CANNOT_COPY_ON_A_STREAM],
@@ -44,6 +45,7 @@ def group_offloading(offloading: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "diffusers-bitsandbytes",
     "diffusers.quantizers.bitsandbytes.bnb_quantizer",
+    prevents="errors",
     symptom='Quantizing a diffusion model with bitsandbytes raises "No GPU found".',
     upstream=f"{SOURCE}/quantizers/bitsandbytes/bnb_quantizer.py",
     when=[NOT_CUDA],

@@ -21,6 +21,7 @@ _HAS_CHOSEN = ("maybe_adjust_dtype_for_device", "mps", "dynamic_thresholding_rat
 @fix(
     "diffusers-float64",
     *(f"diffusers.{home}.*" for home in _HOMES),
+    prevents="errors",
     symptom="Schedulers, guiders and rotary embeddings in float64 raise, or are rounded to float32.",
     upstream=f"{SOURCE}/schedulers/scheduling_ddim_cogvideox.py",
     when=[LACKS_FLOAT64],
@@ -37,6 +38,7 @@ def float64_steps(module: Any, backend: Backend, patch: Patcher) -> None:
     "diffusers-float64-buffers",
     "diffusers.models.modeling_utils",
     _OFFLOADING,
+    prevents="errors",
     symptom="CogVideoX and others keep a table of positions in float64, and cannot be moved in float32.",
     upstream=f"{SOURCE}/models/embeddings.py",
     when=[REFUSES_FLOAT64],
@@ -66,6 +68,7 @@ def float64_buffers(module: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "layerwise-float8",
     "diffusers.hooks.layerwise_casting",
+    prevents="errors",
     symptom="enable_layerwise_casting raises, since the device cannot convert to or from float8.",
     upstream=f"{SOURCE}/hooks/layerwise_casting.py",
     when=[

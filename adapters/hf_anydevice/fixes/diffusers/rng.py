@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 @fix(
     "diffusers-generator",
     "diffusers.utils.torch_utils",
+    prevents="errors",
     symptom="Some pipelines draw their noise on the CPU, and raise when given a generator of the device.",
     upstream=f"{SOURCE}/pipelines/ddpm/pipeline_ddpm.py",
     when=[NOT_CUDA],

@@ -17,6 +17,7 @@ _SHIRA, _FROD = "peft.tuners.shira.layer", "peft.tuners.frod.layer"
     "sparse-adapters",
     _SHIRA,
     _FROD,
+    prevents="errors",
     symptom="SHiRA and FRoD adapters raise on a device that has no sparse tensors.",
     upstream="https://github.com/huggingface/peft/blob/main/src/peft/tuners/shira/layer.py",
     when=[lacks_sparse("add.Tensor", "mul.Tensor", "addmm")],

@@ -16,6 +16,7 @@ _BLIND_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 @fix(
     "packed-adapters",
     "peft.tuners.lora.model",
+    prevents="out of memory",
     symptom="Adding LoRA to a packed model expands each layer that it adapts.",
     upstream="https://github.com/huggingface/peft/blob/v0.22.0/src/peft/tuners/tuners_utils.py",
     releases={"transformers": ">=5.27", "peft": ">=0.22"},

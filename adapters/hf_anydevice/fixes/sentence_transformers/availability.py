@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 @fix(
     "sentence-transformers-device",
     "sentence_transformers",
+    prevents="slowness",
     symptom="sentence-transformers runs on the CPU without a word.",
     upstream=f"{SOURCE}/util/environment.py",
     when=[

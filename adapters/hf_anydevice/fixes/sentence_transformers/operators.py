@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 @fix(
     "sparse-embeddings",
     "sentence_transformers",
+    prevents="errors",
     symptom="SparseEncoder.encode raises on a device that has no sparse tensors.",
     upstream=f"{SOURCE}/sparse_encoder/model.py",
     when=[lacks_sparse("cat")],

@@ -24,6 +24,7 @@ def take_sdpa(name: str, backend: Backend, patch: Patcher) -> None:
     "torch",
     "transformers.modeling_utils",
     "diffusers.models.modeling_utils",
+    prevents="out of memory",
     symptom="Attention that the device cannot fuse keeps every score matrix, and runs out of memory.",
     upstream="https://github.com/pytorch/pytorch/blob/main/aten/src/ATen/native/transformers/attention.cpp",
 )

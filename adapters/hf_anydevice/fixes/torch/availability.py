@@ -22,6 +22,7 @@ _ASKS_SAFELY_FROM = {"accelerate": "1.1", "transformers": "4.47"}
     "torch",
     "accelerate.utils.imports",
     "transformers.utils.import_utils",
+    prevents="errors",
     symptom="Importing the libraries starts the driver, so that forked workers cannot use the device.",
     upstream="https://github.com/huggingface/transformers/pull/34326",
     when=[

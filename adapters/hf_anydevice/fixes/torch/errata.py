@@ -21,6 +21,7 @@ def _devices_with_errata(backend: Backend) -> set[Backend]:
     "kernel-errata",
     "torch",
     "bitsandbytes",
+    prevents="wrong results",
     symptom="Some of the device's kernels return wrong numbers with no error, or end the process. "
     "docs/errata.md lists them.",
     upstream="https://github.com/pytorch/pytorch/labels/module%3A%20correctness%20%28silent%29",

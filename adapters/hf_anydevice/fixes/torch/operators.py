@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 @fix(
     "missing-operators",
     "torch",
+    prevents="errors",
     symptom="CTC loss, antialiased resizing and other operators without a kernel raise NotImplementedError.",
     upstream="https://github.com/pytorch/pytorch/issues/141287",
     when=[RAISES_ON_MISSING_OPERATORS],
@@ -32,6 +33,7 @@ def missing_operators(torch: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "refused-types",
     "torch",
+    prevents="errors",
     symptom="conv_transpose3d in half precision, bicubic or antialiased resizing of uint8 pictures, and "
     "convolutions and scattered products of integers raise.",
     upstream="https://github.com/pytorch/pytorch/issues/160739",
@@ -47,6 +49,7 @@ def refused_types(torch: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "adaptive-pooling",
     "torch",
+    prevents="errors",
     symptom="Adaptive average pooling raises when the output size does not divide the input's.",
     upstream="https://github.com/pytorch/pytorch/issues/96056",
     when=[Condition(lambda backend: not backend.pools_to_any_size, "this device pools to any size")],

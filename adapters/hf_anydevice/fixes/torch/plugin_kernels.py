@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 @fix(
     "plugin-tied-weights",
     "torch",
+    prevents="wrong results",
     symptom="Moving a model to the device unties its weights and cuts off its optimizer, with no error.",
     upstream="https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/modules/module.py",
     when=[PLUGIN],

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 @fix(
     "plugin-safetensors",
     "safetensors",
+    prevents="errors",
     symptom='Loading safetensors onto the device, as load_state does, raises "device is invalid".',
     upstream="https://github.com/huggingface/safetensors/blob/main/bindings/python/src/lib.rs",
     when=[PLUGIN],

@@ -20,6 +20,7 @@ _EXACT_IN_FLOAT32 = 2**24
 @fix(
     "plugin-device-queries",
     "torch",
+    prevents="errors",
     symptom="With the plug-in imported, Accelerator and data loaders raise, even on the CPU.",
     upstream=_OPENCL,
     when=[PLUGIN],
@@ -46,6 +47,7 @@ def supply_device_queries(torch: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "plugin-autocast-query",
     "torch",
+    prevents="errors",
     symptom="torch.autocast raises even when disabled, as in rotary embeddings and checkpointing.",
     upstream="https://github.com/pytorch/pytorch/blob/v2.13.0/torch/amp/autocast_mode.py",
     when=[PLUGIN],
@@ -63,6 +65,7 @@ def supply_autocast_query(torch: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "plugin-random-state",
     "torch",
+    prevents="wrong results",
     symptom="The generator's state cannot be read: checkpointing with dropout gives wrong gradients, "
     "and a resumed run draws other numbers.",
     upstream=_OPENCL,
@@ -96,6 +99,7 @@ def supply_random_state(torch: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "plugin-integer-histogram",
     "torch",
+    prevents="errors",
     symptom="Mixture-of-experts models raise: they count tokens with an integer histc, which is missing.",
     upstream="https://github.com/huggingface/transformers/blob/main/src/transformers/integrations/moe.py",
     when=[PLUGIN],

@@ -20,6 +20,7 @@ _TRANSFORMERS = "transformers.utils.generic"
     "torch",
     _COMPILER,
     _TRANSFORMERS,
+    prevents="wrong results",
     symptom="Steps that a model keeps out of mixed precision on CUDA run in half precision, with no error.",
     upstream="https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/models/oneformer/modeling_oneformer.py",
     when=[NOT_CUDA, HAS_AUTOCAST],
@@ -64,6 +65,7 @@ def full_precision_regions(module: Any, backend: Backend, patch: Patcher) -> Non
 @fix(
     "compiled-autocast",
     "torch._functorch.aot_autograd",
+    prevents="wrong results",
     symptom="Under torch.compile, autocast also lowers the steps that switched it off, with no error.",
     upstream="https://github.com/pytorch/pytorch/issues/150121",
     when=[NOT_CUDA, HAS_AUTOCAST],

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 @fix(
     "checkpoint-rng",
     "torch.utils.checkpoint",
+    prevents="wrong results",
     symptom="Gradient checkpointing with dropout gives wrong gradients, with no error.",
     upstream="https://github.com/pytorch/pytorch/issues/127676",
 )

@@ -26,6 +26,7 @@ _EAGER_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in _EAG
     "attention-masks",
     "transformers.masking_utils",
     "transformers.modeling_utils",
+    prevents="out of memory",
     symptom="A sliding window, padding or packing costs a mask that grows with the square of the length.",
     upstream=f"{_SOURCE}/masking_utils.py",
     after=["packed-samples"],  # which builds the masks that this describes
@@ -46,6 +47,7 @@ def masks(module: Any, backend: Backend, patch: Patcher) -> None:
     "sdpa-softcap",
     "transformers.modeling_utils",
     "transformers.models.*",
+    prevents="wrong results",
     symptom="Under sdpa, Gemma 2 and its kin lose the cap on their attention scores without a word.",
     upstream=f"{_SOURCE}/integrations/sdpa_attention.py",
     releases={"transformers": "<5.21"},
@@ -71,6 +73,7 @@ def softcap(module: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "eager-attention-memory",
     "transformers.models.*",
+    prevents="out of memory",
     symptom="Models with a softcap or sinks keep every score matrix, and run out of memory.",
     upstream=f"{_SOURCE}/models/gpt_oss/modeling_gpt_oss.py",
     releases={"transformers": ">=4.48"},
@@ -89,6 +92,7 @@ def eager_memory(module: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "fused-sdpa-switch",
     "transformers.modeling_utils",
+    prevents="slowness",
     symptom="With several cards, loading a model switches fused attention off for the whole process.",
     upstream=f"{_SOURCE}/modeling_utils.py",
     when=[POSES_AS_CUDA],
@@ -115,6 +119,7 @@ def fused_switch(modeling_utils: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "flash-attention",
     "transformers.modeling_utils",
+    prevents="errors",
     symptom='attn_implementation="flash_attention_2" raises unless a vendor\'s flash_attn is installed.',
     upstream=f"{_SOURCE}/modeling_flash_attention_utils.py",
 )
@@ -127,6 +132,7 @@ def flash_attention(modeling_utils: Any, backend: Backend, patch: Patcher) -> No
 @fix(
     "flash-attention-graphs",
     "transformers.generation.continuous_batching.initialization",
+    prevents="errors",
     symptom="generate_batch captures flash attention in a graph, where our kernels cannot run.",
     upstream=f"{_SOURCE}/generation/continuous_batching/initialization.py",
     when=[POSES_AS_CUDA],
@@ -148,6 +154,7 @@ def flash_graphs(initialization: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "flash-attention-autocast",
     "transformers.modeling_flash_attention_utils",
+    prevents="errors",
     symptom="Under autocast, flash attention is handed float32: a vendor's kernel refuses it, and ours takes "
     "twice the memory.",
     upstream=f"{_SOURCE}/integrations/flash_attention.py",

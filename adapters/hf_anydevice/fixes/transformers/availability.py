@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 @fix(
     "hub-kernels",
     "transformers.modeling_utils",
+    prevents="errors",
     symptom='Loading a model onto the device, or training one moved there, raises "Unsupported device type".',
     upstream=f"{SOURCE}/integrations/hub_kernels.py",
     releases={"transformers": ">=5.25"},
@@ -70,6 +71,7 @@ def _kernels_accepts(device_type: str) -> bool:
 @fix(
     "tensor-parallel-backend",
     "transformers.distributed.utils",
+    prevents="errors",
     symptom='Tensor parallelism raises "No distributed backend found".',
     upstream=f"{SOURCE}/distributed/utils.py",
     when=[OWN_DISTRIBUTED_BACKEND],
@@ -84,6 +86,7 @@ def tensor_parallel_backend(distributed: Any, backend: Backend, patch: Patcher) 
 @fix(
     "device-map-rank",
     "transformers.integrations.accelerate",
+    prevents="out of memory",
     symptom="With the bare device name as device_map, every process loads onto card 0.",
     upstream=f"{SOURCE}/integrations/accelerate.py",
     when=[OWN_DISTRIBUTED_BACKEND],
@@ -100,6 +103,7 @@ def device_map_rank(integration: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "idle-cards-notice",
     "transformers.trainer",
+    prevents="confusion",
     symptom="One process trains on one card of several, where CUDA would use them all, and does not say so.",
     upstream=f"{SOURCE}/training_args.py",
     when=[OWN_DISTRIBUTED_BACKEND],

@@ -17,6 +17,7 @@ _CHUNKED_RULE = "torch_chunk_gated_delta_rule"
 @fix(
     "triangular-solve",
     "transformers.models.*",
+    prevents="slowness",
     symptom="Gated delta nets solve many small triangular systems, which the device takes one at a time.",
     upstream="https://github.com/pytorch/pytorch/pull/196900",
     when=[COMPILES_EACH_SHAPE],

@@ -27,6 +27,7 @@ _NO_GROUPED_KERNEL = Condition(
 @fix(
     "experts-decoding",
     "transformers.integrations.moe",
+    prevents="slowness",
     symptom="A mixture of experts waits for the device twice in each layer, for each generated token.",
     upstream=f"{SOURCE}/integrations/moe.py",
     when=[
@@ -57,6 +58,7 @@ def experts_decoding(moe: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "experts-offsets",
     "transformers.integrations.moe",
+    prevents="slowness",
     symptom="In training, each layer of experts waits for the device six times, for the same numbers.",
     upstream="https://github.com/pytorch/pytorch/pull/194933",
     when=[COMPILES_EACH_SHAPE, _NO_GROUPED_KERNEL],
@@ -75,6 +77,7 @@ def experts_offsets(moe: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "experts-counting",
     "transformers.integrations.moe",
+    prevents="slowness",
     symptom="A mixture of experts counts its tokens with a histogram kernel that is very slow.",
     upstream="https://github.com/pytorch/pytorch/issues/198304",
     when=[COMPILES_EACH_SHAPE],

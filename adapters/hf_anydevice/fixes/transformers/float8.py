@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 @fix(
     "float8-loading",
     "transformers.modeling_utils",
+    prevents="errors",
     symptom="A checkpoint that holds float8 raises when it is loaded onto the device.",
     upstream=f"{SOURCE}/core_model_loading.py",
     when=[Condition(lambda backend: not backend.converts_float8, "this device converts float8")],

@@ -22,6 +22,7 @@ _loading: ContextVar[FourBitExperts | None] = ContextVar("loading", default=None
 @fix(
     "4bit-experts",
     "transformers.modeling_utils",
+    prevents="out of memory",
     symptom="A mixture of experts loaded in 4 bits keeps its experts whole, and so saves almost nothing.",
     upstream=f"{SOURCE}/integrations/bitsandbytes.py",
     releases={"transformers": ">=5.27", "bitsandbytes": ">=0.50"},

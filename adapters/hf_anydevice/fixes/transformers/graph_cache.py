@@ -20,6 +20,7 @@ _FEWEST_SHAPES = 32
 @fix(
     "bounded-graph-cache",
     "transformers.trainer",
+    prevents="out of memory",
     symptom="On text of varied length, the graphs compiled for each shape fill the machine's memory.",
     upstream="https://github.com/pytorch/pytorch/pull/181485",
     when=[COMPILES_EACH_SHAPE],

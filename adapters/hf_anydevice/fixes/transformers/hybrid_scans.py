@@ -28,6 +28,7 @@ _KERNELS = {
     "hybrid-scan-memory",
     "transformers.modeling_utils",
     *MODEL_FILES,
+    prevents="out of memory",
     symptom="Without their CUDA kernels, gated delta nets and Mamba 2 run out of memory on long texts.",
     upstream=f"{SOURCE}/models/qwen3_5/modeling_qwen3_5.py",
     releases={"transformers": ">=4.57"},

@@ -27,6 +27,7 @@ _MOVERS = {
     *_BATCHES,
     *_MOVERS,
     "accelerate.utils.operations",
+    prevents="errors",
     symptom="A batch that holds float64, as SAM's processor returns, cannot be moved to the device.",
     upstream="https://github.com/huggingface/transformers/issues/28334",
     when=[REFUSES_FLOAT64],

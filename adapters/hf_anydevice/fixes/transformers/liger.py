@@ -22,6 +22,7 @@ def lacks_liger(settings: object, backend: Backend) -> bool:
 @fix(
     "liger-loss",
     "transformers.trainer",
+    prevents="errors",
     symptom="use_liger_kernel=True raises, since Liger's kernels need Triton.",
     upstream="https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/integrations/liger.py",
 )

@@ -18,6 +18,7 @@ _WARM_UP_RESERVE = 1.2 * 2**30
 @fix(
     "allocator-warm-up",
     "transformers.modeling_utils",
+    prevents="out of memory",
     symptom="A model that fits fails to load: the warm-up asks for one huge block, or for a negative size.",
     upstream=f"{SOURCE}/modeling_utils.py",
     releases={"transformers": ">=4.50"},
@@ -41,6 +42,7 @@ def allocator_warm_up(modeling: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "device-map-cached-memory",
     "transformers.integrations.accelerate",
+    prevents="slowness",
     symptom='device_map="auto" counts cached memory as taken, so a second model is offloaded needlessly.',
     upstream=f"{SOURCE}/integrations/accelerate.py",
     when=[NOT_CUDA, NUMBERED_CARDS],
@@ -60,6 +62,7 @@ def device_map_cached_memory(integration: Any, backend: Backend, patch: Patcher)
 @fix(
     "threaded-loading",
     "transformers.core_model_loading",
+    prevents="errors",
     symptom="Loading with a change of dtype can crash Python, as several threads copy to the device at once.",
     upstream="https://github.com/huggingface/transformers/issues/48029",
     when=[

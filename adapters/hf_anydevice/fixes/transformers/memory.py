@@ -26,6 +26,7 @@ _CACHE_SHARE = 0.25
 @fix(
     "trainer-memory-metrics",
     "transformers.trainer_utils",
+    prevents="errors",
     symptom="With skip_memory_metrics=False, log_metrics raises TypeError, or the device is left out.",
     upstream=f"{SOURCE}/trainer_utils.py",
     when=[ABSENT_FROM_OLD_LISTS],
@@ -80,6 +81,7 @@ def trainer_memory_metrics(trainer_utils: Any, backend: Backend, patch: Patcher)
 @fix(
     "evaluation-cache",
     "transformers.trainer",
+    prevents="out of memory",
     symptom="eval_accumulation_steps and batch_eval_metrics never empty the device's cache, however large.",
     upstream=f"{SOURCE}/trainer.py",
     when=[NOT_CUDA],
@@ -113,6 +115,7 @@ def evaluation_cache(trainer: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "pinned-memory",
     "transformers.training_args",
+    prevents="confusion",
     symptom="Every data loader warns, or raises, about pinned memory.",
     upstream=f"{SOURCE}/training_args.py",
     when=[
@@ -133,6 +136,7 @@ def pinned_memory(training_args: Any, backend: Backend, patch: Patcher) -> None:
     "continuous-batching-memory",
     "transformers.generation.continuous_batching.utils",
     "transformers.generation.continuous_batching.requests",
+    prevents="out of memory",
     symptom="Continuous batching sizes its cache from the host's memory, from mixed-up figures, or raises.",
     upstream=f"{SOURCE}/generation/continuous_batching/utils.py",
     when=[NOT_CUDA],

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 @fix(
     "offloaded-cache",
     "transformers.cache_utils",
+    prevents="errors",
     symptom="Generating with the offloaded cache raises.",
     upstream="https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/cache_utils.py",
     when=[NOT_CUDA],

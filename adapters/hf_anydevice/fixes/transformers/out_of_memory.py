@@ -23,6 +23,7 @@ _ENTRIES = {
 @fix(
     "out-of-memory-note",
     *_ENTRIES,
+    prevents="confusion",
     symptom="An out-of-memory error does not say what holds the memory, or what to change.",
     upstream=f"{SOURCE}/trainer.py",
 )

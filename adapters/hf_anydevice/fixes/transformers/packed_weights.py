@@ -22,6 +22,7 @@ _METHOD = "anydevice-packed"
 @fix(
     "packed-checkpoints",
     "transformers.modeling_utils",
+    prevents="out of memory",
     symptom="An MLX, AWQ or GPTQ checkpoint is refused, and one in GGUF, compressed-tensors, FP8 or MXFP4 "
     "is expanded to several times its size.",
     upstream=f"{SOURCE}/quantizers/auto.py",

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     "transformers.modeling_utils",
     "transformers.masking_utils",
     "transformers.generation.utils",
+    prevents="wrong results",
     symptom="Samples packed into one row, as by DataCollatorWithFlattening, see each other without a word.",
     upstream="https://github.com/huggingface/transformers/blob/main/src/transformers/masking_utils.py",
 )

@@ -19,6 +19,7 @@ _SOURCE = "https://github.com/huggingface/transformers/blob/main/src/transformer
 @fix(
     "plugin-trainer-device",
     "transformers.training_args",
+    prevents="slowness",
     symptom="TrainingArguments answers with the CPU while Accelerator uses the device.",
     upstream=f"{_SOURCE}/training_args.py",
     when=[PLUGIN],
@@ -40,6 +41,7 @@ def follow_accelerate(training_args: Any, backend: Backend, patch: Patcher) -> N
 @fix(
     "plugin-pipeline-device",
     "transformers.pipelines.base",
+    prevents="slowness",
     symptom="A pipeline runs on the CPU, or sends its inputs there while the model is on the device.",
     upstream=f"{_SOURCE}/pipelines/base.py",
     when=[PLUGIN],
@@ -69,6 +71,7 @@ def place_pipelines(pipelines: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "plugin-listed-device",
     "transformers.utils",
+    prevents="confusion",
     symptom="get_available_devices() leaves the device out.",
     upstream=f"{_SOURCE}/utils/__init__.py",
     when=[PLUGIN],
@@ -84,6 +87,7 @@ def list_the_plugin(utils: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "plugin-default-optimizer",
     "transformers.training_args",
+    prevents="errors",
     symptom="The default optimizer needs a fused kernel, so each step raises or crosses to the CPU.",
     upstream=f"{_SOURCE}/training_args.py",
     when=[PLUGIN],

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 @fix(
     "trainer-bf16",
     "transformers.utils.import_utils",
+    prevents="errors",
     symptom="bf16=True is refused, or scripts that ask are told that the device has no bf16.",
     upstream=f"{SOURCE}/utils/import_utils.py",
     when=[NOT_CUDA, HAS_AUTOCAST],
@@ -33,6 +34,7 @@ def trainer_bf16(import_utils: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "trainer-tf32",
     "transformers.training_args",
+    prevents="errors",
     symptom="tf32=True is refused, and tf32=False switches nothing off.",
     upstream=f"{SOURCE}/training_args.py",
 )
@@ -57,6 +59,7 @@ def trainer_tf32(training_args: Any, backend: Backend, patch: Patcher) -> None:
     "autocast-queries",
     "transformers.models.nemotron.modeling_nemotron",
     "transformers.models.esm.modeling_esmfold",
+    prevents="wrong results",
     symptom="Nemotron and ESMFold ask whether CUDA's autocast is on, and so take other dtypes than on CUDA.",
     upstream=f"{SOURCE}/models/nemotron/modeling_nemotron.py",
     when=[NOT_CUDA, HAS_AUTOCAST],
@@ -103,6 +106,7 @@ def _asks_by_device(is_fp16_enabled: Any) -> bool:
 @fix(
     "float64-on-cpu",
     *MODEL_FILES,
+    prevents="errors",
     symptom="A model's float64 steps raise, or are rounded to float32 with one warning at most.",
     upstream=f"{SOURCE}/models/ergo/modeling_ergo.py",
     when=[LACKS_FLOAT64],

@@ -25,6 +25,7 @@ _WAY_OUT = (
     "quantized-load-device",
     "transformers.quantizers.quantizer_bnb_4bit",
     "transformers.quantizers.quantizer_bnb_8bit",
+    prevents="slowness",
     symptom="A 4-bit or 8-bit model with no device map lands on the CPU, and runs there without a word.",
     upstream=f"{SOURCE}/quantizers/quantizer_bnb_4bit.py",
     when=[NOT_CUDA],
@@ -92,6 +93,7 @@ def quantized_load_device(module: Any, backend: Backend, patch: Patcher) -> None
 @fix(
     "quantized-load-refusal",
     "transformers.quantizers.auto",
+    prevents="confusion",
     symptom="A quantized format that the device cannot run lands on the CPU in silence, "
     "or is refused with no way out.",
     upstream=f"{SOURCE}/quantizers/auto.py",

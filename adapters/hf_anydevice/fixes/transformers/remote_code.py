@@ -26,6 +26,7 @@ _LOADERS = (_TRANSFORMERS, "diffusers.utils.dynamic_modules_utils", "transformer
 @fix(
     "flash-attention-remote-code",
     *_LOADERS,
+    prevents="errors",
     symptom="A trust_remote_code model that imports flash_attn does not load.",
     upstream=_UPSTREAM,
 )
@@ -36,6 +37,7 @@ def flash_attention(module: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "remote-code-imports",
     *_LOADERS,
+    prevents="errors",
     symptom="A trust_remote_code model that imports triton, xformers, mamba_ssm or apex does not load.",
     upstream=_UPSTREAM,
 )
@@ -65,6 +67,7 @@ def _serve(packages: Collection[str], module: Any, patch: Patcher) -> None:
 @fix(
     "remote-code-redirect",
     *_LOADERS,
+    prevents="errors",
     symptom="A trust_remote_code model that calls .cuda() or opens CUDA streams raises.",
     upstream=_UPSTREAM,
     when=[NOT_CUDA],

@@ -19,6 +19,7 @@ _SOURCE = "https://github.com/huggingface/transformers/blob/v5.27.1/src/transfor
 @fix(
     "trainer-resume-rng",
     "transformers.trainer",
+    prevents="wrong results",
     symptom="After Trainer resumes, dropout differs from an unbroken run's, with no error.",
     upstream=_SOURCE,
     when=[ABSENT_FROM_OLD_LISTS],
@@ -30,6 +31,7 @@ def trainer_resume_rng(trainer: Any, backend: Backend, patch: Patcher) -> None:
 @fix(
     "trainer-resume-cards",
     "transformers.trainer",
+    prevents="wrong results",
     symptom="With several cards in one process, a resumed Trainer restores only one card's generator.",
     upstream=_SOURCE,
     when=[NUMBERED_CARDS],

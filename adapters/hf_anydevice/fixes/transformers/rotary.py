@@ -23,6 +23,7 @@ _ROUTED = "Ernie4_5_MoeSparseMoeBlock"
 @fix(
     "rotary-autocast",
     *MODEL_FILES,
+    prevents="wrong results",
     symptom="Under mixed precision, the rotary embeddings of remote code, and of transformers before 5.27, "
     "lose their positions, with no error.",
     upstream="https://github.com/huggingface/transformers/pull/29439",

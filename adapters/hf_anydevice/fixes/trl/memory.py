@@ -30,6 +30,7 @@ _switch = _Switch()
 @fix(
     "activation-offloading",
     "trl.models.activation_offloading",
+    prevents="errors",
     symptom="activation_offloading=True raises for want of streams, or copies within one memory.",
     upstream=f"{_SOURCE}/models/activation_offloading.py",
     when=[
@@ -60,6 +61,7 @@ def activation_offloading(offloading: Any, backend: Backend, patch: Patcher) -> 
 @fix(
     "liger-loss-tiles",
     "trl.trainer.utils",
+    prevents="out of memory",
     symptom="With use_liger_kernel=True and no Triton, each tile of trl's loss takes gigabytes.",
     upstream=f"{_SOURCE}/kernels/chunked_logprob.py",
     releases={"trl": ">=1.20"},

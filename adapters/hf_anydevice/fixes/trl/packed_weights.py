@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 @fix(
     "packed-head",
     "trl.trainer.utils",
+    prevents="out of memory",
     symptom="Training a packed model with trl expands its embeddings and its head for good.",
     upstream="https://github.com/huggingface/trl/blob/v1.20.0/trl/trainer/utils.py",
     releases={"transformers": ">=5.27", "trl": ">=1.20"},
