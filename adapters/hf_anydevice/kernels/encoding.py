@@ -29,6 +29,8 @@ class Encoding:
     scales: str | None = None
     # "scaled" subtracts this from each code, and "gptq" adds it to each stored zero point.
     zero: int = 0
+    # Most GPTQ files hold a part "groups" that only counts upwards. A kernel is faster without it.
+    has_ordered_groups: bool = False
 
 
 class Kernels(Protocol):

@@ -105,7 +105,8 @@ class Gptq(Format):
         return _rescale(values, parts["scales"][:, rows].T, zeros, None, groups)
 
     def encoding(self) -> Encoding:
-        return Encoding("gptq", self.rows, self.columns, self.bits, (1, self.group_size), zero=self.zero_bias)
+        shape = self.rows, self.columns, self.bits, (1, self.group_size)
+        return Encoding("gptq", *shape, zero=self.zero_bias, has_ordered_groups=not self.is_reordered)
 
 
 @dataclass(frozen=True)
