@@ -118,6 +118,8 @@ def _list(title: str, tests: Sequence[Test], console: Console, colour: str) -> N
         if test.judged.status in FAILING:
             first_line = test.judged.message.partition("\n")[0]
             console.print(f"    {test.judged.status}: {_plain(first_line[:200])}", style="dim")
+        if test.doubt:
+            console.print(f"    {_plain(test.doubt)}", style="dim")
     if len(tests) > _MOST_LISTED:
         console.print(f"  and {len(tests) - _MOST_LISTED} more")
 

@@ -108,6 +108,8 @@ class Test(msgspec.Struct, omit_defaults=True, gc=False):
     patched: Outcome = NOT_RUN
     mended_by: tuple[str, ...] = ()
     known: KnownFailure | None = None
+    # Why no fix is blamed, although stock passed and patched failed.
+    doubt: str = ""
 
     @property
     def suite(self) -> str:
@@ -126,7 +128,7 @@ class Test(msgspec.Struct, omit_defaults=True, gc=False):
             return Verdict.MENDED if self.stock.counted in FAILING else Verdict.PASS
         if status not in FAILING:
             return Verdict.SKIP if status is Status.SKIP else Verdict.NOT_RUN
-        if self.stock.status is Status.PASS:
+        if self.stock.status is Status.PASS and not self.doubt:
             return Verdict.REGRESSION  # which no list can excuse
         if self.known:
             return Verdict.KNOWN if self.known.applies else Verdict.NOT_APPLICABLE

@@ -1,10 +1,13 @@
 """The runner, on small checkouts whose tests misbehave on purpose."""
 
+import http.server
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from dataclasses import replace
 
@@ -13,7 +16,7 @@ import pytest
 
 from anydevice_conformance import printing, results, runner
 from anydevice_conformance.errors import ConformanceError
-from anydevice_conformance.runner import catalogue
+from anydevice_conformance.runner import catalogue, network
 from anydevice_conformance.runner.attribution import find_fix
 from interpreters import environment, heed_ctrl_c, run, run_code
 
@@ -103,6 +106,49 @@ def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
     assert "last words" in tests["test_crashes"].patched.message
     assert "test_hangs" in tests["test_hangs"].patched.message  # where it stood
     assert "last words" not in tests["test_leaves"].patched.message
+
+
+def test_a_fix_is_blamed_only_for_a_failure_that_repeats(checkout):
+    root = checkout(
+        test_hooks="""
+        def is_first_time(name):
+            note(name)
+            return (HERE / "ran").read_text().count(f"{name} {DEVICE} {IS_PATCHED}") == 1
+        def test_always(): assert not IS_PATCHED
+        def test_once(): assert not (IS_PATCHED and is_first_time("once"))
+        def test_first_stock(): assert not IS_PATCHED and is_first_time("lucky")
+        """
+    )
+    [tests] = run_without_torch(root)
+    assert {(str(t.stock.status), str(t.patched.status)) for t in tests.values()} == {("pass", "fail")}
+    assert [t.verdict is results.Verdict.REGRESSION for t in tests.values()] == [True, False, False]
+    assert "passed with the fixes" in tests["test_once"].doubt
+    assert "also failed without" in tests["test_first_stock"].doubt
+
+
+def test_a_test_that_sets_no_seed_draws_the_same_numbers_in_every_lane(checkout):
+    root = checkout(
+        test_hooks="""
+        import random, numpy, torch
+        own = random.Random()
+        def test_draws_only_when_patched():
+            if IS_PATCHED: random.random(), own.random(), numpy.random.rand(), torch.rand(1)
+        def test_it():
+            numbers = random.random(), own.random(), numpy.random.rand(), torch.rand(1).item(), hash("a")
+            note("/".join(map(str, numbers)))
+        """
+    )
+    run_without_torch(root, jobs=3)
+    draws = [line.split()[0] for line in ran(root)]
+    assert (len(draws), len(set(draws))) == (3, 1)
+
+
+def test_a_hub_that_never_answers_is_given_up():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert not network.answers(f"http://127.0.0.1:{silent.getsockname()[1]}", seconds=0.2)
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as refusing:
+        threading.Thread(target=refusing.handle_request, daemon=True).start()
+        assert network.answers(f"http://127.0.0.1:{refusing.server_port}", seconds=60)
 
 
 def test_a_crash_during_collection_is_every_test_s_outcome(checkout):
@@ -308,7 +354,7 @@ def test_the_search_finds_a_fix_that_is_needed_and_invents_none(likely):
         (
             ["--suite", "smok"],
             {},
-            "smoke, fixes, runtime, accelerate, transformers, architectures, kernels, harmless, peft, trl",
+            "smoke, runtime, fixes, accelerate, transformers, architectures, kernels, harmless, peft, trl",
         ),
         (["--checkout", "."], {}, "is no checkout"),
     ],

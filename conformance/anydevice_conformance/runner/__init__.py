@@ -13,13 +13,13 @@ from rich.console import Console
 from .. import results, upstream
 from ..errors import ConformanceError
 from ..expectations import Expectations
-from ..results import FAILING, NOT_RUN, Device, Environment, Kind, Result, Status, Test
+from ..results import FAILING, Device, Environment, Kind, Result, Status, Test
 from . import catalogue, targets
 from .catalogue import Part
 from .journal import Journal
 from .progress import LiveProgress
 from .publishing import public_result
-from .schedule import Lane, Schedule, Stopped
+from .schedule import COMPARED, Lane, Schedule, Stopped, seems_broken
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,10 +124,11 @@ def _assemble(
     for test_id, feature in features.items():
         if test_id in containers:
             continue
-        cpu, stock, patched = (_outcome(journal, lane, test_id) for lane in lanes)
+        cpu, stock, patched = (journal.outcome(lane, test_id) for lane in lanes)
         is_mended = stock.counted in FAILING and patched.status is Status.PASS
         fixes = journal.mended.get((lanes[-1], test_id), ()) if is_mended else ()
-        tests.append(Test(test_id, feature, cpu, stock, patched, fixes, expectations.of(test_id)))
+        known, doubt = expectations.of(test_id), _doubt(journal, device, test_id)
+        tests.append(Test(test_id, feature, cpu, stock, patched, fixes, known, doubt))
     notes = [note for part in parts for note in part.notes]
     notes += [note for lane, note in journal.notes if lane in lanes]
     if skipped := targets.skipped_fixes():
@@ -136,9 +137,12 @@ def _assemble(
     return public_result(result, ids_from_checkouts)
 
 
-def _outcome(journal: Journal, lane: str, test_id: str) -> results.Outcome:
-    """A test whose file could not be collected gets the outcome of that file."""
-    for name in (test_id, test_id.partition("::")[0], test_id.partition("/")[0]):
-        if outcome := journal.outcomes.get((lane, name)):
-            return outcome
-    return NOT_RUN
+def _doubt(journal: Journal, device: Device, test_id: str) -> str:
+    if not seems_broken(journal, device, test_id) or seems_broken(journal, device, test_id, is_repeat=True):
+        return ""
+    stock, patched = (journal.outcome(Lane(device, mode, True).name, test_id).counted for mode in COMPARED)
+    if patched is Status.PASS:
+        return "No fix is blamed, because it passed with the fixes when it was repeated."
+    if stock in FAILING:
+        return "No fix is blamed, because it also failed without the fixes when it was repeated."
+    return "No fix is blamed yet, because it has not been repeated."

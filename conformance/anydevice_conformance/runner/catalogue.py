@@ -9,6 +9,7 @@ from pathlib import Path
 from .. import upstream
 from ..errors import ConformanceError
 from ..suites.smoke import pretrained
+from .network import OFFLINE, has_hub
 from .targets import installed_version
 
 _OWN = Path(__file__).parents[1] / "suites"
@@ -66,7 +67,6 @@ _PEFT_CUSTOM_MODELS = (
 _DIFFUSERS_FILES = ("tests/hooks/test_group_offloading.py", "tests/schedulers/test_scheduler_*.py")
 # Of a file that is named here, only these tests run.
 _KEPT = {"peft/tests/test_custom_models.py": [f"TestPeftCustomModel::{name}" for name in _PEFT_CUSTOM_MODELS]}
-_OFFLINE = {"HF_HUB_OFFLINE": "1"}  # so that an outcome depends on the device, and not on a download
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,8 @@ def is_under(test_id: str, start: str) -> bool:
     return test_id == start or test_id.startswith((f"{start}/", f"{start}::", f"{start}["))
 
 
-def _own(suite: str, variables: Mapping[str, str] = _OFFLINE, notes: tuple[str, ...] = ()) -> Part:
+def _own(suite: str, variables: Mapping[str, str] = OFFLINE, notes: tuple[str, ...] = ()) -> Part:
+    """Most run offline, so that an outcome depends on the device and not on a download."""
     folder = _OWN / suite.replace("-", "_")
     files = tuple(sorted(path.name for path in folder.glob("test_*.py")))
     return Part(suite, folder, files, variables=variables, notes=notes)
@@ -121,13 +122,13 @@ def _upstream(library: str, files: Sequence[str], checkouts: Mapping[str, Path])
         present,
         is_upstream=True,
         is_checkout=library in checkouts,
-        variables=_OFFLINE,
+        variables=OFFLINE,
         notes=notes,
     )
 
 
 def _smoke(checkouts: Mapping[str, Path]) -> list[Part]:
-    if folder := pretrained.download():
+    if folder := pretrained.download(offline=True) or (has_hub() and pretrained.download(offline=False)):
         return [_own("smoke", {pretrained.VARIABLE: str(folder)})]
     return _small_smoke("could not be downloaded (no network?)")
 
@@ -139,7 +140,7 @@ def _small_smoke(reason: str) -> list[Part]:
 
 def _transformers(checkouts: Mapping[str, Path]) -> list[Part]:
     theirs = _upstream("transformers", _TRANSFORMERS_FILES, checkouts)
-    variables = {**_OFFLINE, "ANYDEVICE_CONFORMANCE_TRANSFORMERS": str(theirs.root)}
+    variables = {**OFFLINE, "ANYDEVICE_CONFORMANCE_TRANSFORMERS": str(theirs.root)}
     return [_own("transformers", variables, theirs.notes), dataclasses.replace(theirs, notes=())]
 
 
@@ -153,8 +154,9 @@ def _diffusers(checkouts: Mapping[str, Path]) -> list[Part]:
 
 _SUITES: dict[str, Callable[[Mapping[str, Path]], list[Part]]] = {
     "smoke": _smoke,
-    "fixes": lambda _: [_own("fixes", {})],
     "runtime": lambda _: [_own("runtime")],
+    # A real card may get kernels from the Hub, as it would in a user's program.
+    "fixes": lambda _: [_own("fixes", {} if has_hub() else OFFLINE)],
     "accelerate": lambda checkouts: [_upstream("accelerate", _ACCELERATE_FILES, checkouts)],
     "transformers": _transformers,
     "architectures": lambda _: [_own("architectures")],

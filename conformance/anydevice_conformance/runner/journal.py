@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import ConformanceError
-from ..results import Outcome
+from ..results import NOT_RUN, Outcome
 
 _VERSION = 1
 
@@ -92,6 +92,13 @@ class Journal:
                     f"cannot write {self.path}: {error.strerror}. The same command goes on from here."
                 ) from None
             self._take(record)
+
+    def outcome(self, lane: str, test_id: str) -> Outcome:
+        """A test whose file could not be collected gets the outcome of that file."""
+        for name in (test_id, test_id.partition("::")[0], test_id.partition("/")[0]):
+            if outcome := self.outcomes.get((lane, name)):
+                return outcome
+        return NOT_RUN
 
     def catch_up(self) -> None:
         with self._lock:

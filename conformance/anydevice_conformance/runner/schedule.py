@@ -7,15 +7,17 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..results import NOT_RUN, STOCK_ONLY_SUITE, Device, Mode, Status
+from ..results import FAILING, NOT_RUN, STOCK_ONLY_SUITE, Device, Mode, Status
 from . import job, targets
 from .catalogue import Part
 from .journal import Journal
+
+COMPARED: tuple[Mode, ...] = ("stock", "patched")
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,21 @@ class Lane:
 
     device: Device | None
     mode: Mode
+    # A test that seems to be broken by a fix runs a second time.
+    is_repeat: bool = False
 
     @property
     def name(self) -> str:
-        return f"{self.device.label}, {self.mode}" if self.device else "CPU"
+        return f"{self.device.label}, {self.mode}{', again' * self.is_repeat}" if self.device else "CPU"
 
     def takes(self, part: Part) -> bool:
         return self.mode == "stock" or part.suite != STOCK_ONLY_SUITE
+
+
+def seems_broken(journal: Journal, device: Device | None, test_id: str, is_repeat: bool = False) -> bool:
+    """Whether it passed without the fixes, and failed with them."""
+    stock, patched = (journal.outcome(Lane(device, mode, is_repeat).name, test_id) for mode in COMPARED)
+    return stock.status is Status.PASS and patched.counted in FAILING
 
 
 class Stopped(Exception):
@@ -75,6 +85,10 @@ class Schedule:
                 for shard in range(shards)
             ]
         )
+        # The stock lane of a part runs last, so both outcomes are known by then.
+        self._in_parallel(
+            [task for lane, part in work if lane.mode == "stock" for task in self._repeats(lane, part)]
+        )
         self._in_parallel(
             [
                 (lane, part, {"mended": tests})
@@ -118,6 +132,13 @@ class Schedule:
         done = sum((lane.name, test) in self.journal.outcomes for test in listed)
         self.progress(lane, part, done, len(listed))
         return done == len(listed)
+
+    def _repeats(self, stock: Lane, part: Part) -> Iterator[tuple[Lane, Part, dict[str, Any]]]:
+        listed = self.journal.listed.get((stock.name, part.name), ())
+        suspects = [test for test in listed if seems_broken(self.journal, stock.device, test)]
+        for lane in (Lane(stock.device, mode, is_repeat=True) for mode in COMPARED):
+            if left := tuple(test for test in suspects if self.journal.outcome(lane.name, test) is NOT_RUN):
+                yield lane, replace(part, only=left), {}
 
     def _unexplained(self, lane: Lane, part: Part) -> tuple[str, ...]:
         """The tests that pass only with the fixes, and whose marks do not say which fix they need."""

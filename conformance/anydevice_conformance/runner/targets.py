@@ -63,6 +63,7 @@ def variables(device: Device | None, mode: Mode, suite: str) -> dict[str, str]:
     """`device` is None for the CPU, whose process should see no other."""
     own = {
         "HF_ANYDEVICE": str(int(mode == "patched")),
+        "PYTHONHASHSEED": "0",
         "ANYDEVICE_CONFORMANCE_DEVICE": device.torch_type if device else "cpu",
         "DIFFUSERS_TEST_DEVICE": device.torch_type if device else "cpu",
         "TRANSFORMERS_TEST_DEVICE": device.torch_type if device else "cpu",

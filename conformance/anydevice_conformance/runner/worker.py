@@ -8,6 +8,7 @@ import functools
 import gc
 import os
 import pickle
+import random
 import sys
 import threading
 from collections.abc import Generator
@@ -19,6 +20,7 @@ import pytest
 import hf_anydevice
 
 from ..results import FAILING, Outcome, Status
+from . import seeding
 from .attribution import find_fix
 from .job import IN_HAND, Job, end_with_descendants
 from .journal import Finished, Journal, Listed, Mended, Noted
@@ -32,6 +34,7 @@ class _Plugin:
         self._features: dict[str, str] = {}
         self._reports: list[pytest.TestReport] = []
         self._frozen_modules = 0
+        self._generators: list[random.Random] = []
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
@@ -57,6 +60,7 @@ class _Plugin:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, None]:
         self._journal.add(Listed(self._job.lane, self._job.part.name, self._features))
         _remove_rewritten_bytecode()
+        self._generators = seeding.shared_generators()
         if self._job.mended:
             self._attribute(session.items)
             session.items.clear()
@@ -71,6 +75,7 @@ class _Plugin:
         self._reports.clear()
         self._spare_new_modules_from_collection()
         _end_after(self._job.timeout)
+        seeding.seed(self._id(item), self._generators)
         if not (yield).excinfo and not self._job.mended:
             self._note_fixes(item)
             self._record(self._id(item), _outcome(self._reports))

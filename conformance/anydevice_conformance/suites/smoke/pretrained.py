@@ -13,18 +13,16 @@ _FILES = ("config.json", "model.safetensors")
 
 def locate() -> Path | None:
     if (folder := os.environ.get(VARIABLE)) is None:
-        return download()
+        return download(offline=True) or download(offline=False)
     return Path(folder) if folder else None
 
 
-def download() -> Path | None:
-    """None with neither a cached copy nor a network."""
+def download(offline: bool) -> Path | None:
+    """None if it is not to be had."""
     from huggingface_hub import hf_hub_download
 
-    for is_local in (True, False):
-        try:
-            paths = [hf_hub_download(NAME, file, local_files_only=is_local) for file in _FILES]
-        except Exception:  # the errors are those of whichever HTTP library this release uses
-            continue
-        return Path(paths[0]).parent
-    return None
+    try:
+        paths = [hf_hub_download(NAME, file, local_files_only=offline) for file in _FILES]
+    except Exception:  # the errors are those of whichever HTTP library this release uses
+        return None
+    return Path(paths[0]).parent
