@@ -47,5 +47,8 @@ class Kernels(Protocol):
         With `experts`, the parts and the bias are stacks, and row i is multiplied by matrix `experts[i]`.
         """
 
-    def expand(self, encoding: Encoding, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
-        """The values of these rows of one matrix."""
+    def expand(self, encoding: Encoding, parts: Parts, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
+        """The values of these rows of one matrix.
+
+        An embedding names a few rows by int64 numbers on the device. A number that is no row gives NaN.
+        """
