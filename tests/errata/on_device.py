@@ -16,7 +16,8 @@ from calls import CALLS
 from torch.utils._pytree import tree_leaves
 
 import hf_anydevice
-from hf_anydevice.errata import limits, machine, switch
+from hf_anydevice.errata import limits, switch
+from hf_anydevice.ops.trials import machine
 
 
 def results(call, device):

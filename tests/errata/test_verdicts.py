@@ -10,10 +10,11 @@ import pytest
 import torch
 
 from hf_anydevice.backends import Generic
-from hf_anydevice.errata import probing, store
-from hf_anydevice.errata.card import Card, State
-from hf_anydevice.errata.machine import Machine
+from hf_anydevice.errata import probing
+from hf_anydevice.errata.card import Card, State, Verdict
 from hf_anydevice.errata.row import Erratum, Known
+from hf_anydevice.ops.trials import store
+from hf_anydevice.ops.trials.machine import Machine
 from interpreters import environment, run
 
 HERE = Path(__file__).parent
@@ -89,7 +90,7 @@ def test_a_verdict_serves_no_other_machine(cache, field):
 
 def test_a_verdict_serves_no_other_probe(cache, monkeypatch):
     judged(True)
-    monkeypatch.setattr(store, "_edition", lambda: "another")
+    monkeypatch.setattr("hf_anydevice.errata.card.edition_of", lambda _: "another")
     assert judged(False)[0] == State.WORKED_ROUND
 
 
@@ -118,9 +119,9 @@ def test_a_cache_that_cannot_be_written_only_means_that_the_probe_runs_again(cac
 
 
 def test_a_file_of_the_first_format_still_opens():
-    heading, verdicts = store.parse((HERE / "verdicts-v1.json").read_text())
+    heading, verdicts = store.parse((HERE / "verdicts-v1.json").read_text(), Verdict)
     assert (heading["format"], Machine(**heading["machine"]).chip) == (1, "M3 (simulated)")
-    assert set(verdicts.values()) == set(store.Verdict)
+    assert set(verdicts.values()) == set(Verdict)
 
 
 @pytest.mark.parametrize(

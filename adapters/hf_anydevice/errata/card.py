@@ -4,14 +4,29 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import torch
 
 from ..backends import Backend
+from ..ops.trials.apart import leaving_no_trace
+from ..ops.trials.machine import Machine
+from ..ops.trials.store import Store, edition_of
 from . import probing
-from .machine import Machine
 from .row import Erratum
-from .store import Store, Verdict
+
+
+class Verdict(str, enum.Enum):
+    """What a probe found."""
+
+    ABSENT = "absent"
+    WORKED_ROUND = "worked-round"
+    # The way round is wrong too.
+    ON_CPU = "on-cpu"
+    # The device cannot run the probe, for want of a dtype or an operator.
+    UNTRIED = "untried"
+    # Written before a probe runs, and so left behind by one that ends the process.
+    FATAL = "fatal"
 
 
 class State(str, enum.Enum):
@@ -35,7 +50,8 @@ _STATES = {
 class Card:
     def __init__(self, backend: Backend, machine: Machine, errata: Sequence[Erratum]) -> None:
         self.machine = machine
-        self._backend, self._store = backend, Store(machine)
+        self._backend = backend
+        self._store = Store("errata", Verdict, machine, edition_of(Path(__file__).parent))
         # An erratum that is missing here still waits for its probe.
         self.states = {
             erratum: self.by_reports(erratum)
@@ -53,7 +69,7 @@ class Card:
         """`guard` puts the ways round in place for `states`. A probe that finds no memory keeps waiting."""
         if all(erratum in self.states for erratum in errata):
             return
-        with self._store.locked(), probing.leaving_no_trace(self._backend, device):
+        with self._store.locked(), leaving_no_trace(self._backend, device):
             verdicts = self._store.read()
             self._accept(errata, verdicts)
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from .. import backends
-from . import machine, switch
+from ..ops.trials import machine
+from . import switch
 from .table import ERRATA
 
 

@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..backends import Backend
-from ..backends.probes import silently
 from ..ops import schemas
+from ..ops.trials.apart import in_own_thread
 
 if TYPE_CHECKING:
     from .row import Erratum
@@ -33,35 +31,11 @@ thread = _Thread()
 
 
 def apart(work: Callable[[], _Result]) -> _Result:
-    """In a thread of its own: torch keeps modes, autocast, hooks, tracers and profilers for each thread."""
-    outcome: Future[_Result] = Future()
-
-    def run() -> None:
+    def probe() -> _Result:
         thread.is_probing = True
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
+        return work()
 
-    worker = threading.Thread(target=run, name="hf-anydevice probes")
-    worker.start()
-    worker.join()
-    return outcome.result()
-
-
-@contextlib.contextmanager
-def leaving_no_trace(backend: Backend, device: torch.device) -> Iterator[None]:
-    with silently(), backend.selected(device.index or 0):
-        peak = backend.peak_memory()
-        try:
-            yield
-        finally:
-            backend.empty_cache()
-            if peak is not None and (backend.peak_memory() or 0) > peak:
-                # A peak cannot be set, only reset and reached again.
-                backend.reset_peak_memory()
-                rest = max(0, peak - (backend.allocated_memory() or 0))
-                torch.empty(rest, dtype=torch.uint8, device=device)
+    return in_own_thread(probe)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import torch
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from .machine import Machine
+from ..ops.trials.machine import Machine
 
 
 class Known(NamedTuple):

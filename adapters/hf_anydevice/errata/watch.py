@@ -14,7 +14,8 @@ from .._messages import warn
 from ..backends import Backend
 from ..ops import cpu, schemas
 from ..ops.guard import Guard, Test, can_guard
-from . import detour, machine, probing
+from ..ops.trials import machine
+from . import detour, probing
 from .card import PRESENT, Card, State
 from .row import Erratum, Mend, When
 from .table import ERRATA

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from .. import _variables
-from ..backends import Backend
+from ... import _variables
+from ...backends import Backend
 
 
 class Machine(NamedTuple):
