@@ -1,4 +1,4 @@
-"""`python -m hf_anydevice.cli`, for when the script is not on the path."""
+"""`python -m hf_anydevice.cli`, which leaves the current folder on Python's path."""
 
 from . import main
 
