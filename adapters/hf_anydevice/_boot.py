@@ -155,5 +155,8 @@ def _start_simulator() -> None:
         anydevice_simulator.install(profile)
     except anydevice_simulator.SimulatorError as error:
         # Going on would run on the CPU and pass for a run on the device.
-        print(f"hf-anydevice: {error}", file=sys.stderr)
+        from ._installer import install_line
+
+        remedy = f" Type: {install_line(*error.needs)}" if error.needs else ""
+        print(f"hf-anydevice: {error}{remedy}", file=sys.stderr)
         raise SystemExit(2) from None

@@ -69,7 +69,6 @@ def _read(path: Path) -> list[_Entry]:
         raise ConformanceError(f"{path}: {error}. Each [[failure]] needs a `reason` and `tests`.") from None
     if content.version != 1:
         raise ConformanceError(
-            f"{path} has format version {content.version}, and this release reads 1. "
-            "Upgrade: pip install -U hf-anydevice"
+            f"{path} has format version {content.version}, and this release reads 1. Upgrade hf-anydevice."
         )
     return content.failure

@@ -202,7 +202,7 @@ def read(path: Path) -> Result:
     if header.version > VERSION:
         raise ConformanceError(
             f"{path} has format version {header.version}, and this release reads {VERSION}. "
-            "Upgrade: pip install -U hf-anydevice"
+            "Upgrade hf-anydevice."
         )
     try:
         result = msgspec.json.decode(text, type=Result)

@@ -35,8 +35,9 @@ def check(text: str) -> Settings:
     settings = parse(text)
     if sys.platform != "linux":
         raise SimulatorError("the simulator runs on Linux only. Use this machine's own device instead.")
-    if not all(map(importlib.util.find_spec, ("filelock", "platformdirs", "yaml"))):
-        raise SimulatorError("the simulator needs the extra `simulator`: install `hf-anydevice[simulator]`.")
+    packages = {"filelock": "filelock", "platformdirs": "platformdirs", "yaml": "pyyaml"}
+    if missing := tuple(name for module, name in packages.items() if not importlib.util.find_spec(module)):
+        raise SimulatorError("the simulator needs the extra hf-anydevice[simulator].", needs=missing)
     stubs.refuse_real_plug_in(settings.profile)
     return settings
 
@@ -96,4 +97,4 @@ def _check_torch() -> None:
         problem = f"needs the CPU or CUDA build of torch, and {torch.__version__} is for another GPU"
     else:
         return
-    raise SimulatorError(f"the simulator {problem}. In a new environment: pip install 'torch>=2.13'")
+    raise SimulatorError(f"the simulator {problem}. Use a new environment with PyPI's torch.")

@@ -373,7 +373,9 @@ def test_a_missing_extra_is_named():
         sys.modules["msgspec"] = None
         sys.exit(main(["conformance", "run"]))
     """
-    assert "hf-anydevice[conformance]" in run_code(code, status=2).stderr
+    message = run_code(code, status=2).stderr
+    assert "hf-anydevice[conformance]" in message
+    assert message.endswith(" msgspec\n")
 
 
 def test_the_cpu_lane_of_a_mac_sees_no_gpu():

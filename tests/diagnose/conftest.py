@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import stat
 
 import pytest
@@ -89,6 +90,10 @@ class Computer:
         self.write(f"{SITE}/{package}/__init__.py")
         metadata = f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n"
         self.write(f"{SITE}/{package}-{version}.dist-info/METADATA", metadata)
+
+    def uninstall(self, package):
+        for folder in self.machine.find(f"{SITE}/{package}*"):
+            shutil.rmtree(self.machine.path(folder))
 
     def install_torch(self, version, cuda=None, hip=None, code=""):
         self.write(f"{SITE}/torch/__init__.py", code)

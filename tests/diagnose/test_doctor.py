@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from hf_anydevice import cli
+from hf_anydevice._installer import Conda, UvPip, UvProject, UvRun
 from hf_anydevice.diagnose import doctor
 from hf_anydevice.diagnose.doctor.trial import FIXES
 from interpreters import environment, run, run_code
@@ -208,3 +209,31 @@ def test_it_needs_neither_torch_nor_posix():
 def test_a_wrong_time_limit(capsys, seconds):
     assert cli.main(["doctor", "--timeout", seconds]) == 2
     assert "--timeout takes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("installer", [UvPip(), UvProject(), UvRun()], ids=lambda each: each.name)
+def test_every_line_is_for_the_tool_in_use(computer, installer):
+    computer.machine = dataclasses.replace(computer.machine, installer=installer)
+    computer.add_amd_cards(110000)
+    computer.install_torch("2.9.0+cu130", cuda="13.0")
+    computer.set("HF_ANYDEVICE_DEVICE", "vulkan")
+    report = computer.report(hook_ran=False, refusal="No plug-in.")
+    checks = ("wheel", "vulkan-plugin", "plugin-torch", "hook")
+    lines = [finding.commands for finding in report.findings if finding.check in checks]
+    assert [{line.split()[0] for line in each} for each in lines] == [{"uv"}] * len(checks)
+    assert report.facts["installer"] == installer.name
+
+
+def test_condas_libraries_are_offered_only_beside_a_torch_that_works(computer):
+    computer.machine = dataclasses.replace(computer.machine, installer=Conda(torch_packages=("pytorch",)))
+    computer.install_torch("2.13.0")
+    computer.uninstall("accelerate")
+    assert computer.finding("libraries", device="mps").commands[0].startswith("conda install")
+    assert computer.finding("libraries").commands == ("python -m pip install accelerate",)
+
+
+@pytest.mark.parametrize(("mark", "tool"), [("uv-receipt.toml", "uv tool"), ("pipx_metadata.json", "pipx")])
+def test_an_environment_of_its_own_is_told_from_a_missing_torch(computer, mark, tool):
+    computer.write(f"{computer.machine.prefix}/{mark}")
+    assert computer.complaints() == ["problem isolated"]
+    assert computer.finding("isolated").commands == (f"{tool} uninstall hf-anydevice",)

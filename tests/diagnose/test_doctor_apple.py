@@ -1,4 +1,8 @@
+import dataclasses
+
 import pytest
+
+from hf_anydevice._installer import Conda, UvPip
 
 WORKING = {"backend": "mps", "device": "mps", "device_name": "Apple M2"}
 HIGH, LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
@@ -90,3 +94,12 @@ def test_good_watermarks_and_a_fallback_that_is_off(mac):
 def test_false_does_not_turn_the_fallback_off(mac):
     mac.set("PYTORCH_ENABLE_MPS_FALLBACK", "false")
     assert "takes for on" in mac.finding("mps-fallback", **WORKING).message
+
+
+@pytest.mark.parametrize(
+    ("installer", "words"), [(Conda(), "--platform osx-arm64"), (UvPip(), "macos-aarch64")]
+)
+def test_the_way_out_of_rosetta_uses_the_tool_at_hand(computer, installer, words):
+    computer.become_mac(processor="x86_64", rosetta=True)
+    computer.machine = dataclasses.replace(computer.machine, installer=installer)
+    assert words in computer.finding("rosetta").commands[0]

@@ -32,17 +32,17 @@ def test_no_plugin(server):
 
 def test_a_plugin_for_another_torch(server):
     server.install_torch("2.13.0+cpu")
-    assert server.finding("plugin-torch").commands == (f'python -m pip install "torch==2.4.0" {CPU_INDEX}',)
+    assert server.finding("plugin-torch").commands == (f'python -m pip install {CPU_INDEX} "torch==2.4.0"',)
 
 
 def test_a_cuda_wheel_beneath_the_plugin(server):
     server.install_torch("2.4.0+cu121", cuda="12.1")
-    assert server.finding("wheel").commands[-1].endswith(f'"torch==2.4.0" {CPU_INDEX}')
+    assert server.finding("wheel").commands[-1].endswith(f'{CPU_INDEX} "torch==2.4.0"')
 
 
 def test_without_torch_the_plugin_says_which(computer):
     computer.install("torch_mlu", "1.22.0+torch2.4.0")
-    assert computer.finding("torch").commands[0].endswith(f'"torch==2.4.0" {CPU_INDEX}')
+    assert computer.finding("torch").commands[0].endswith(f'{CPU_INDEX} "torch==2.4.0"')
 
 
 @pytest.mark.parametrize(("home", "words"), [("", "is not set"), ("/opt/neuware", "holds no lib64")])

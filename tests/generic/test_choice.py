@@ -1,5 +1,7 @@
 """Which backend is found, and what a user who names a wrong one is told."""
 
+import re
+
 import pytest
 
 from interpreters import run_code
@@ -123,7 +125,7 @@ def test_a_missing_plugin_gives_one_message_with_what_to_install():
         """
     finished = run_code(code, HF_ANYDEVICE_DEVICE="vulkan")
     (message,) = notices(finished)
-    assert "torchvulkan is not installed. Install it with `pip install torchvulkan`" in message
+    assert re.search("torchvulkan is not installed. Install it with `.* torchvulkan`", message)
     assert finished.stdout == "cpu cpu\n"
 
 

@@ -212,11 +212,16 @@ class Vulkan(Generic):
     name = device_type = "vulkan"
     runtime = "torchvulkan"
     has_errata = True
-    how_to_install = "Install it with `pip install torchvulkan`; it needs torch 2.10 or later."
     how_to_get_a_device = (
         "Install the GPU's Vulkan 1.3 driver (Debian and Ubuntu: `apt install mesa-vulkan-drivers`); "
         "`vulkaninfo --summary` should then list it."
     )
+
+    @property
+    def how_to_install(self) -> str:  # type: ignore[override]
+        from .._installer import install_line
+
+        return f"Install it with `{install_line('torchvulkan')}`; it needs torch 2.10 or later."
 
 
 class OpenCl(Generic):

@@ -9,11 +9,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .._installer import install_line
 from .._messages import UsageError
 from ._arguments import require, whole_number
 
 _FOR_RESULTS = ("jinja2", "msgspec")
-_FOR_RUNS = (*_FOR_RESULTS, "accelerate", "platformdirs", "pytest", "transformers")
+_FOR_RUNS = (*_FOR_RESULTS, "accelerate", "pytest", "transformers")
+_FOR_SOME_SUITES = ("cloudpickle", "dill", "expecttest", "parameterized")
 _positive = whole_number(1, 1_000_000)
 
 
@@ -78,16 +80,19 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
+def _missing(packages: tuple[str, ...]) -> list[str]:
+    return [name for name in packages if importlib.util.find_spec(name) is None]
+
+
 def _run(options: argparse.Namespace) -> int:
     runs_tests = options.action in ("run", "share")
-    needs = _FOR_RUNS if runs_tests else _FOR_RESULTS
-    if missing := [name for name in needs if importlib.util.find_spec(name) is None]:
-        raise UsageError(
-            f"this command needs the extra `conformance` (missing: {', '.join(missing)}). "
-            'Type: pip install "hf-anydevice[conformance]"'
-        )
     if runs_tests:
-        require("torch")
+        require("torch")  # first, or accelerate would bring PyPI's torch whatever the device
+    if missing := _missing(_FOR_RUNS if runs_tests else _FOR_RESULTS):
+        missing += _missing(_FOR_SOME_SUITES if runs_tests else ())
+        raise UsageError(
+            f"this command needs the extra hf-anydevice[conformance]. Type: {install_line(*missing)}"
+        )
     from anydevice_conformance import commands, errors
 
     try:

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from hf_anydevice._installer import install_line
+
 from .. import upstream
 from ..errors import ConformanceError
 from ..suites.smoke import pretrained
@@ -179,7 +181,7 @@ def choose(suites: Sequence[str], tests: Sequence[str]) -> list[str]:
         if name not in (*_SUITES, "all"):
             raise ConformanceError(f"there is no suite {name!r}. Choose from: {', '.join(_SUITES)}, all.")
         if name in _NEIGHBOURS and not installed_version(name):
-            raise ConformanceError(f"the suite {name} tests a library that is missing: pip install {name}")
+            raise ConformanceError(f"the suite {name} tests a library that is missing: {install_line(name)}")
     # `all` passes over the libraries that are missing.
     installed = [suite for suite in _SUITES if suite not in _NEIGHBOURS or installed_version(suite)]
     return [suite for suite in installed if suite in names or "all" in names]

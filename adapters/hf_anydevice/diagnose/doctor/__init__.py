@@ -62,6 +62,7 @@ def _facts(evidence: Evidence) -> dict[str, str]:
         "hf-anydevice": __version__,
         "system": machine.describe(),
         "python": platform.python_version(),
+        "installer": machine.installer.name,
         "torch": torch and torch.version,
         "ROCm": torch and torch.hip,
         "CUDA": torch and torch.cuda,

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..._installer import Installer, Pip, installer
+
 _LIBRARY_FOLDERS = ("/lib*", "/usr/lib*", "/usr/lib/*-linux-gnu", "/usr/local/lib*", "/opt/rocm*/lib")
 # PCI classes: display controllers and processing accelerators.
 _COMPUTING_CLASSES = ("0x03", "0x12")
@@ -25,12 +27,16 @@ class Machine:
     root: Path = Path("/")
     # Where Python looks for packages.
     search_path: Sequence[str] = field(default_factory=lambda: list(sys.path))
+    installer: Installer = field(default_factory=Pip)
+    prefix: str = sys.prefix
 
     @classmethod
     def this(cls) -> Machine:
         if platform.system() == "Darwin":
-            return cls("Darwin", platform.machine(), _macos_version(), _is_translated())
-        return cls(platform.system(), platform.machine())
+            return cls(
+                "Darwin", platform.machine(), _macos_version(), _is_translated(), installer=installer()
+            )
+        return cls(platform.system(), platform.machine(), installer=installer())
 
     def path(self, name: str) -> Path:
         return self.root / name.lstrip("/") if name.startswith("/") else Path(name)
@@ -54,7 +60,7 @@ class Machine:
 
     def has_library(self, file_name: str) -> bool:
         folders = [folder for pattern in _LIBRARY_FOLDERS for folder in self.find(pattern)]
-        folders += [*library_path(), f"{sys.prefix}/lib"]
+        folders += [*library_path(), f"{self.prefix}/lib"]
         return any(self.has(f"{folder}/{file_name}") for folder in folders)
 
     def has_card_from(self, pci_vendor: str) -> bool:

@@ -8,13 +8,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import NamedTuple
 
 from .finding import Finding, problem
 from .machine import Machine
 
-PIP = "python -m pip"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
-REMOVE_TORCH = f"{PIP} uninstall --yes torch"
+
+
+class TorchSource(NamedTuple):
+    """The torch that a machine should have. With no index, it comes from PyPI."""
+
+    requirement: str = "torch"
+    index_url: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,17 +68,21 @@ def torch_wanted_by(plugin_version: str) -> str | None:
     return found[1] if found else None
 
 
-def install_cpu_torch(plugin_version: str) -> str:
+def install_torch(machine: Machine, source: TorchSource) -> list[str]:
+    return machine.installer.install(source.requirement, index=source.index_url)
+
+
+def cpu_torch_for(plugin_version: str) -> TorchSource:
     wanted = torch_wanted_by(plugin_version)
-    requirement = "torch" if wanted is None else f'"torch=={wanted}{".*" if wanted.count(".") == 1 else ""}"'
-    return f"{PIP} install {requirement} --index-url {CPU_INDEX}"
+    requirement = "torch" if wanted is None else f"torch=={wanted}{'.*' if wanted.count('.') == 1 else ''}"
+    return TorchSource(requirement, CPU_INDEX)
 
 
-def check_plugin_fits(plugin: str, version: str, torch: TorchBuild | None) -> Iterator[Finding]:
-    wanted = torch_wanted_by(version)
+def check_plugin_fits(machine: Machine, plugin: str, version: str) -> Iterator[Finding]:
+    torch, wanted = torch_build(machine), torch_wanted_by(version)
     if torch is not None and wanted is not None and torch.release != release_of(wanted):
         yield problem(
             "plugin-torch",
             f"{plugin} {version} is built for torch {wanted}, and torch {torch.version} is installed.",
-            install_cpu_torch(version),
+            *install_torch(machine, cpu_torch_for(version)),
         )

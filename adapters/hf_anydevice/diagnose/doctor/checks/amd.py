@@ -10,10 +10,10 @@ from ..._simulation import is_simulated
 from ..device_files import check_access
 from ..finding import Finding, ok, problem, warning
 from ..machine import Machine
-from ..packages import REMOVE_TORCH
+from ..packages import TorchSource
 from ..trial import COMPUTE
 from . import Evidence, amd_override
-from .amd_cards import VISIBILITY, Card, cards_of, install_torch, offered_to_hip, visible
+from .amd_cards import VISIBILITY, Card, cards_of, offered_to_hip, torch_with_code_for, visible
 
 _AMD, _NVIDIA = "0x1002", "0x10de"
 _KFD = "/dev/kfd"
@@ -21,10 +21,10 @@ _DXG_SWITCH = "HSA_ENABLE_DXG_DETECTION"
 _NO_CODE = ("invalid device function", "kernel image")
 
 
-def torch_for(machine: Machine) -> str | None:
+def torch_for(machine: Machine) -> TorchSource | None:
     if not _has_amd(machine) or _prefers_nvidia(machine):
         return None
-    return _install_for(cards_of(machine))
+    return _torch_for_cards(cards_of(machine))
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -42,8 +42,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             yield problem(
                 "wheel",
                 f"This machine has an AMD GPU, and torch {torch.version} is the {torch.kind} build.",
-                REMOVE_TORCH,
-                _install_for(cards),
+                *machine.installer.replace_torch(*_torch_for_cards(cards)),
             )
         yield from _driver(machine, cards)
         yield from _cards(evidence, cards)
@@ -71,8 +70,8 @@ def _prefers_nvidia(machine: Machine) -> bool:
     return _has_nvidia(machine) and all(card.is_integrated for card in cards_of(machine))
 
 
-def _install_for(cards: Sequence[Card]) -> str:
-    return install_torch(
+def _torch_for_cards(cards: Sequence[Card]) -> TorchSource:
+    return torch_with_code_for(
         [card.target for card in [card for card in cards if not card.is_integrated] or cards]
     )
 
@@ -168,8 +167,7 @@ def _targets(evidence: Evidence, true_by_loaded: dict[str, str]) -> Iterator[Fin
         yield problem(
             "gfx-target",
             f"This torch has no code for {' or '.join(lacking)}, so the first kernel fails. Use AMD's build.",
-            REMOVE_TORCH,
-            install_torch(list(true_by_loaded.values())),
+            *evidence.machine.installer.replace_torch(*torch_with_code_for(list(true_by_loaded.values()))),
         )
 
 
@@ -178,8 +176,7 @@ def _wsl(evidence: Evidence, is_rocm: bool) -> Iterator[Finding]:
         yield warning(
             "wsl",
             "WSL does not show who made the GPU. If it is AMD's, torch must be a ROCm build.",
-            REMOVE_TORCH,
-            install_torch([]),
+            *evidence.machine.installer.replace_torch(*torch_with_code_for([])),
         )
         return
     yield from _without_topology(evidence)

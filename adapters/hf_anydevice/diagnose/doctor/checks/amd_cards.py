@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..machine import Machine
-from ..packages import PIP
+from ..packages import TorchSource
 
 _NODES = "/sys/devices/virtual/kfd/kfd/topology/nodes"
 _INTEGRATED = ("gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1037", "gfx1103", "gfx115")
@@ -62,9 +62,9 @@ def visible(cards: Sequence[Card]) -> list[Card]:
     return _select(offered_to_hip(cards), variable)
 
 
-def install_torch(targets: Sequence[str]) -> str:
+def torch_with_code_for(targets: Sequence[str]) -> TorchSource:
     extras = ",".join(f"device-{target}" for target in dict.fromkeys(targets) if target) or "device-all"
-    return f'{PIP} install --index-url {_AMD_INDEX} "torch[{extras}]"'
+    return TorchSource(f"torch[{extras}]", _AMD_INDEX)
 
 
 def _select(cards: Sequence[Card], variable: str) -> list[Card]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 
+from ...._installer import Conda, Installer, Pip, UvProject
 from ..finding import Finding, problem, warning
 from ..machine import Machine
-from ..packages import PIP, REMOVE_TORCH, release_of
+from ..packages import TorchSource, install_torch, release_of
 from . import Evidence
 
 _HIGH, _LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
@@ -18,9 +20,9 @@ _FALLBACK = "PYTORCH_ENABLE_MPS_FALLBACK"
 _LAST_TORCH = {13: (2, 8), 14: (2, 14)}
 
 
-def torch_for(machine: Machine) -> str | None:
+def torch_for(machine: Machine) -> TorchSource | None:
     last = _last_torch(machine)
-    return '{} install "torch=={}.{}.*"'.format(PIP, *last) if last else None
+    return TorchSource("torch=={}.{}.*".format(*last)) if last else None
 
 
 def _last_torch(machine: Machine) -> tuple[int, int] | None:
@@ -44,10 +46,8 @@ def _platform(evidence: Evidence) -> Iterator[Finding]:
         yield problem(
             "rosetta",
             "This is an Intel Python, translated by Rosetta, and torch for Intel Macs ended at 2.2.2. "
-            "Make an environment with a native Python, here Homebrew's, and install everything again in it.",
-            "arch -arm64 /opt/homebrew/bin/brew install python",
-            "arch -arm64 /opt/homebrew/bin/python3 -m venv .venv-arm64",
-            "source .venv-arm64/bin/activate",
+            "Make an environment with a native Python, and install everything again in it.",
+            *_native_environment(machine.installer),
         )
     elif machine.processor == "x86_64":
         yield warning(
@@ -57,8 +57,7 @@ def _platform(evidence: Evidence) -> Iterator[Finding]:
         yield problem(
             "wheel",
             "This torch was built without MPS. PyPI's build has it.",
-            REMOVE_TORCH,
-            torch_for(machine) or f"{PIP} install torch",
+            *machine.installer.replace_torch(*(torch_for(machine) or TorchSource())),
         )
 
     if not macos:
@@ -76,10 +75,24 @@ def _platform(evidence: Evidence) -> Iterator[Finding]:
             "macos",
             f"torch {torch.version} needs macOS {needed} to reach the GPU, and this is macOS "
             f"{machine.macos}. Upgrade macOS, or go back to torch {last[0]}.{last[1]}.",
-            going_back,
+            *install_torch(machine, going_back),
         )
     elif macos < (14, 0):
         yield warning("macos", f"On macOS {machine.macos} the GPU has no bfloat16. It came with macOS 14.")
+
+
+def _native_environment(installer: Installer) -> list[str]:
+    release = "{}.{}".format(*sys.version_info)
+    from_uv, activate = f"--python cpython-{release}-macos-aarch64", "source .venv-arm64/bin/activate"
+    if isinstance(installer, Conda):
+        options = f"--name arm64 --platform osx-arm64 --channel conda-forge python={release} pip"
+        return [f"{installer.name} create {options}", f"{installer.name} activate arm64"]
+    if isinstance(installer, Pip):
+        homebrew = "arch -arm64 /opt/homebrew/bin"
+        return [f"{homebrew}/brew install python", f"{homebrew}/python3 -m venv .venv-arm64", activate]
+    if isinstance(installer, UvProject):
+        return [f"uv sync {from_uv}"]
+    return [f"uv venv {from_uv} .venv-arm64", activate]
 
 
 def _watermarks() -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from ..._simulation import is_simulated
 from ..device_files import check_access
 from ..finding import Finding, problem
 from ..machine import Machine, library_path
-from ..packages import PIP, REMOVE_TORCH, TorchBuild, check_plugin_fits, install_cpu_torch, version_of
+from ..packages import TorchBuild, TorchSource, check_plugin_fits, cpu_torch_for, version_of
 from . import Evidence
 
 _CAMBRICON = "0xcabc"
@@ -20,9 +20,9 @@ _USUAL_HOME = "/usr/local/neuware"
 _VISIBILITY = ("CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
-def torch_for(machine: Machine) -> str | None:
+def torch_for(machine: Machine) -> TorchSource | None:
     plugin = version_of(machine, "torch_mlu")
-    return install_cpu_torch(plugin or "") if plugin or _has_mlu(machine) else None
+    return cpu_torch_for(plugin or "") if plugin or _has_mlu(machine) else None
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -31,7 +31,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if evidence.trial.reached_device or not (plugin or _has_mlu(machine)):
         return
     if not is_simulated():
-        yield from _plugin(plugin, evidence.torch)
+        yield from _plugin(machine, plugin, evidence.torch)
         yield from _toolkit(machine)
         yield from _driver(machine)
     yield from _visibility(len(_card_files(machine)) or 1)
@@ -45,23 +45,22 @@ def _card_files(machine: Machine) -> list[str]:
     return machine.find("/dev/cambricon_dev[0-9]*")
 
 
-def _plugin(plugin: str | None, torch: TorchBuild | None) -> Iterator[Finding]:
+def _plugin(machine: Machine, plugin: str | None, torch: TorchBuild | None) -> Iterator[Finding]:
     if plugin is None:
         yield problem(
             "mlu-plugin",
             "This machine has an MLU, and torch_mlu is not installed. Get its wheel from Cambricon, or build "
             "it from https://github.com/Cambricon/torch_mlu.",
-            f"{PIP} install ./torch_mlu-*.whl",
+            *machine.installer.install("./torch_mlu-*.whl"),
         )
     elif torch is not None and torch.kind != "CPU":
         yield problem(
             "wheel",
             f"torch_mlu needs the CPU build of torch, and {torch.version} is the {torch.kind} build.",
-            REMOVE_TORCH,
-            install_cpu_torch(plugin),
+            *machine.installer.replace_torch(*cpu_torch_for(plugin)),
         )
     else:
-        yield from check_plugin_fits("torch_mlu", plugin, torch)
+        yield from check_plugin_fits(machine, "torch_mlu", plugin)
 
 
 def _toolkit(machine: Machine) -> Iterator[Finding]:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Iterator
 
+from ...._installer import Conda
 from ...._releases import UNDER_TEST
 from ..._simulation import is_simulated
 from ..finding import Finding, ok, problem, warning
-from ..packages import PIP, REMOVE_TORCH, version_of
+from ..machine import Machine
+from ..packages import TorchSource, install_torch, version_of
 from ..trial import COMPUTE, DEVICE, FIXES, IMPORT, KERNELS, Trial
 from . import Evidence, amd, apple, cambricon
 
@@ -16,25 +19,38 @@ from . import Evidence, amd, apple, cambricon
 _LARGEST_ERROR = 0.01
 # How the start-up hook refuses a wrong HF_ANYDEVICE_SIMULATE or HF_ANYDEVICE_ON_CPU.
 _REFUSED = "status 2: hf-anydevice: "
+# By the file that each leaves there: the tools that give a command an environment of its own.
+_ISOLATING_TOOLS = {"uv-receipt.toml": "uv tool", "pipx_metadata.json": "pipx"}
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    trial = evidence.trial
+    machine, trial = evidence.machine, evidence.trial
+    for mark, tool in _ISOLATING_TOOLS.items():
+        if evidence.torch is None and machine.has(f"{machine.prefix}/{mark}"):
+            yield problem(
+                "isolated",
+                f"{tool} put hf-anydevice in an environment of its own, where it reaches no script of yours. "
+                "Remove it, and install it in the environment that has your torch.",
+                f"{tool} uninstall hf-anydevice",
+            )
+            return
     if not trial.hook_ran:
         yield _no_hook(evidence)
     if evidence.torch is None:
-        yield problem("torch", "torch is not installed.", _install_torch(evidence))
+        yield problem("torch", "torch is not installed.", *install_torch(machine, _torch_for(machine)))
     elif IMPORT in trial.failures:
         yield _import_failure(evidence, trial.failures[IMPORT])
     else:
         yield _device(trial)
-        yield from _fixes(trial)
+        yield from _fixes(machine, trial)
         yield from _errata(trial)
     yield from (_untested(package, version) for package, version in trial.untested.items())
-    if missing := [name for name in ("transformers", "accelerate") if not version_of(evidence.machine, name)]:
-        yield warning(
-            "libraries", f"Not installed: {', '.join(missing)}.", f"{PIP} install {' '.join(missing)}"
-        )
+    if missing := [name for name in ("transformers", "accelerate") if not version_of(machine, name)]:
+        installer = machine.installer
+        if isinstance(installer, Conda) and not trial.reached_device:
+            # Its torch may be about to be replaced, and conda's builds of the libraries would bring it back.
+            installer = dataclasses.replace(installer, torch_packages=())
+        yield warning("libraries", f"Not installed: {', '.join(missing)}.", *installer.install(*missing))
 
 
 def _untested(package: str, version: str) -> Finding:
@@ -50,10 +66,10 @@ def _untested(package: str, version: str) -> Finding:
 def _no_hook(evidence: Evidence) -> Finding:
     message = (
         "The start-up hook did not run, so a script gets no fix unless it calls `hf_anydevice.activate()`. "
-        "Python reads hf_anydevice.pth only in site-packages, not on PYTHONPATH or after `pip install "
-        "--target`. Install the package into this environment, from its clone."
+        "Python reads hf_anydevice.pth only in site-packages, not on PYTHONPATH or in a `--target` "
+        "folder. Install the package into this environment, from its clone."
     )
-    commands = [f"{PIP} install --force-reinstall --no-deps ."]
+    commands = evidence.machine.installer.reinstall_this_package()
     if evidence.machine.system == "Darwin":
         message += " Python also skips a .pth file that macOS has marked as hidden."
         folder = "$(python -c 'import site; print(site.getsitepackages()[0])')"
@@ -61,11 +77,11 @@ def _no_hook(evidence: Evidence) -> Finding:
     return problem("hook", message, *commands)
 
 
-def _install_torch(evidence: Evidence) -> str:
+def _torch_for(machine: Machine) -> TorchSource:
     for kind in (apple, cambricon, amd):
-        if command := kind.torch_for(evidence.machine):
-            return command
-    return f"{PIP} install torch"
+        if source := kind.torch_for(machine):
+            return source
+    return TorchSource()
 
 
 def _import_failure(evidence: Evidence, failure: str) -> Finding:
@@ -79,8 +95,7 @@ def _import_failure(evidence: Evidence, failure: str) -> Finding:
     return problem(
         "torch",
         f"`import torch` fails: {_sentence(failure)} If nothing else here explains it, install it afresh.",
-        REMOVE_TORCH,
-        _install_torch(evidence),
+        *evidence.machine.installer.replace_torch(*_torch_for(evidence.machine)),
     )
 
 
@@ -132,22 +147,22 @@ def _errata(trial: Trial) -> Iterator[Finding]:
         )
 
 
-def _fixes(trial: Trial) -> Iterator[Finding]:
+def _fixes(machine: Machine, trial: Trial) -> Iterator[Finding]:
     if trial.timed_out and trial.last_step == FIXES:
         yield _too_slow("libraries", "transformers", trial.failures[FIXES])
     elif FIXES in trial.failures:
         yield problem(
             "libraries",
             f"transformers or accelerate cannot be imported: {_sentence(trial.failures[FIXES])}",
-            f"{PIP} check",
+            *machine.installer.check(),
         )
     failed = [fix for fix in trial.fixes if fix["state"] == "failed"]
     for fix in failed:
         yield problem(
             "fixes",
             f"The fix {fix['name']} could not be applied: {_sentence(fix['reason'])} "
-            "If the newest release fails too, please report it with this output.",
-            f"{PIP} install --upgrade hf-anydevice",
+            "Install hf-anydevice again from an up-to-date clone. If it still fails, please report this.",
+            *machine.installer.reinstall_this_package(),
         )
     if trial.fixes and not failed:
         states = collections.Counter(fix["state"] for fix in trial.fixes)

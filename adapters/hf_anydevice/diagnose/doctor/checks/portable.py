@@ -12,7 +12,7 @@ from .... import _variables
 from ..._simulation import is_simulated
 from ..finding import Finding, problem, warning
 from ..machine import Machine
-from ..packages import PIP, check_plugin_fits, release_of, version_of
+from ..packages import check_plugin_fits, release_of, version_of
 from . import Evidence
 
 _PLUGINS = {"vulkan": "torchvulkan", "ocl": "pytorch_ocl"}
@@ -43,12 +43,14 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 def _vulkan(evidence: Evidence, version: str | None) -> Iterator[Finding]:
     machine, torch, trial = evidence.machine, evidence.torch, evidence.trial
     if version is None:
-        yield problem("vulkan-plugin", "torchvulkan is not installed.", f"{PIP} install torchvulkan")
+        yield problem(
+            "vulkan-plugin", "torchvulkan is not installed.", *machine.installer.install("torchvulkan")
+        )
     if torch is not None and () < torch.release < (2, 10):
         yield problem(
             "plugin-torch",
             f"torchvulkan needs torch 2.10 or later, and this is {torch.version}.",
-            f'{PIP} install "torch>=2.10"',
+            *machine.installer.install("torch>=2.10"),
         )
     if trial.reached_device and trial.device == "vulkan":
         yield from _software("vulkan-software", [trial.device_name])
@@ -94,10 +96,10 @@ def _opencl(evidence: Evidence, version: str | None) -> Iterator[Finding]:
             "ocl-plugin",
             "pytorch_ocl is not installed. Get the wheel for your torch and Python from "
             "https://github.com/artyom-beilis/pytorch_dlprim/releases.",
-            f"{PIP} install ./pytorch_ocl-*.whl",
+            *machine.installer.install("./pytorch_ocl-*.whl"),
         )
     else:
-        yield from check_plugin_fits("pytorch_ocl", version, evidence.torch)
+        yield from check_plugin_fits(machine, "pytorch_ocl", version)
     if machine.system != "Linux":
         return
     vendors = _files(machine, [os.environ.get("OCL_ICD_VENDORS") or "/etc/OpenCL/vendors"], ".icd")
