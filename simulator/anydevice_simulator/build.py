@@ -49,21 +49,26 @@ def load(unit: str, optimization: str) -> None:
     torch.ops.load_library(str(library))
 
 
-def _compile(unit: str, optimization: str, output: Path) -> None:
+def compiler() -> list[str]:
     try:
-        compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+        command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     except ValueError as error:
         raise SimulatorError(f"cannot read CXX ({error}). Set it to a compiler's command.") from None
-    if not shutil.which(compiler[0]):
+    if not shutil.which(command[0]):
         raise SimulatorError(
-            f"the simulator needs a C++20 compiler, and {compiler[0]!r} was not found. Install one "
+            f"the simulator needs a C++20 compiler, and {command[0]!r} was not found. Install one "
             "(Debian, Ubuntu: `sudo apt install g++`; Fedora: `sudo dnf install gcc-c++`), "
             "or name yours in CXX."
         )
+    return command
+
+
+def _compile(unit: str, optimization: str, output: Path) -> None:
+    program = compiler()
     print(f"hf-anydevice: compiling the simulator's {unit}.cpp, once (about a minute)", file=sys.stderr)
     root = Path(torch.__file__).parent
     command = [
-        *compiler,
+        *program,
         *("-std=c++20", optimization, "-DNDEBUG", "-shared", "-fPIC"),
         f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}",
         *("-isystem", str(root / "include"), str(SOURCES / f"{unit}.cpp"), "-o", str(output)),
@@ -72,6 +77,6 @@ def _compile(unit: str, optimization: str, output: Path) -> None:
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         raise SimulatorError(
-            f"{compiler[0]} could not compile the simulator, which needs C++20 (g++ 11 or later). "
+            f"{program[0]} could not compile the simulator, which needs C++20 (g++ 11 or later). "
             f"Name another compiler in CXX. It said:\n{result.stderr[-4000:]}"
         )

@@ -43,6 +43,8 @@ class Settings:
     corrupt: tuple[Corruption, ...] = ()
     faults: tuple[str, ...] = ()
     shrink: int = 1
+    reverse_threads: bool = False
+    sanitize: bool = False
 
     @property
     def has_faults(self) -> bool:
@@ -61,7 +63,7 @@ _DEFAULT_MEMORY = {"mps": 16 * GIB, "rocm": 24 * GIB, "mlu": 48 * GIB, "ocl": 8 
 _OPTIONS = {
     "mps": (
         *("memory", "max_buffer", "macos", "chip", "missing", "faults", "shrink"),
-        *("masked_nan", "causal_leak", "m1", "corrupt"),
+        *("masked_nan", "causal_leak", "m1", "corrupt", "reverse_threads", "sanitize"),
     ),
     "rocm": ("memory", "devices", "arch", "rocm", "amdsmi", "faults", "shrink", "corrupt"),
     "mlu": ("memory", "devices", "capability", "missing", "autoload", "corrupt"),
@@ -128,7 +130,18 @@ _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "capability": (_version, "a version such as 3.0 or 5.0"),
     "arch": (lambda text: _match(r"gfx\d{1,2}[0-9a-f]{2}(:\S+)?", text)[0], "a target such as gfx1030"),
     **dict.fromkeys(
-        ("amdsmi", "autoload", "quirks", "fp64", "masked_nan", "causal_leak", "m1"), (_switch, "0 or 1")
+        (
+            "amdsmi",
+            "autoload",
+            "quirks",
+            "fp64",
+            "masked_nan",
+            "causal_leak",
+            "m1",
+            "reverse_threads",
+            "sanitize",
+        ),
+        (_switch, "0 or 1"),
     ),
 }
 

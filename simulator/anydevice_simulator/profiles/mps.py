@@ -19,6 +19,7 @@ from .. import (
     operator_table,
     releases,
     routing,
+    shaders,
     sparse,
     storage,
 )
@@ -76,6 +77,7 @@ def install(settings: Settings) -> None:
     storage.install("mps")
     generators.install("mps")
     _supply_bindings(settings)
+    shaders.install(settings)
     if releases.MPS_FUNCTIONS["Stream"]():
         _supply_streams()
     else:
