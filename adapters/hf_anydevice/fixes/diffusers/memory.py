@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,34 @@ def group_offloading(offloading: Any, backend: Backend, patch: Patcher) -> None:
                 name: False for name in ("use_stream", "record_stream", "non_blocking") if name in options
             }
         return original(model, onload_device, **options)
+
+
+@fix(
+    "pipeline-offloading",
+    "diffusers.pipelines.*",
+    prevents="errors",
+    symptom="enable_model_cpu_offload() asks for CUDA in AudioLDM 2, and in every pipeline of old releases.",
+    upstream="https://github.com/huggingface/diffusers/issues/4197",
+    when=[NOT_CUDA],
+)
+def pipeline_offloading(module: Any, backend: Backend, patch: Patcher) -> None:
+    import torch
+
+    def offload(original: Original, self: Any, *arguments: Any, **options: Any) -> Any:
+        if options["device"] == "cuda" and not torch.cuda.is_available() and backend.is_available():
+            options["device"] = backend.device_type
+        return original(self, *arguments, **options)
+
+    for pipeline in list(vars(module).values()):
+        if issubclass(type(pipeline), type) and pipeline.__module__ == module.__name__:
+            for name in ("enable_model_cpu_offload", "enable_sequential_cpu_offload"):
+                if _defaults_to_cuda(vars(pipeline).get(name)):
+                    patch.around(pipeline, name)(offload)
+
+
+def _defaults_to_cuda(method: object) -> bool:
+    device = inspect.signature(method).parameters.get("device") if inspect.isfunction(method) else None
+    return device is not None and device.default == "cuda"
 
 
 @fix(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -128,3 +129,31 @@ def test_a_diffusion_model_is_quantized(device: torch.device, tmp_path: Path) ->
 @pytest.mark.fix("diffusers-flash-attention", fails_with="RuntimeError: .*'flash' is not usable")
 def test_a_diffusion_model_with_flash_attention(device: torch.device) -> None:
     test_memory.test_flash_attention(_FLUX, "flash", device)
+
+
+@pytest.mark.fix(
+    "pipeline-offloading", fails_with="AssertionError: Torch not compiled with CUDA|NVIDIA driver"
+)
+def test_audioldm2_offloads_to_the_device_when_none_is_named(device: torch.device) -> None:
+    _tiny.needs_accelerator(device)
+    kind = pytest.importorskip("diffusers.pipelines.audioldm2.pipeline_audioldm2").AudioLDM2Pipeline
+    models = (
+        "text_encoder",
+        "text_encoder_2",
+        "projection_model",
+        "language_model",
+        "unet",
+        "vae",
+        "vocoder",
+    )
+    parts: dict[str, Any] = {name: torch.nn.Linear(2, 2) for name in models}
+    parts["text_encoder"].text_model, parts["text_encoder"].text_projection = (
+        torch.nn.Identity(),
+        torch.nn.Identity(),
+    )
+    parts["vae"].config = SimpleNamespace(block_out_channels=[8])
+    for part in parts.values():
+        part.device = CPU
+    pipeline = kind(**parts, scheduler=None, tokenizer=None, tokenizer_2=None, feature_extractor=None)
+    pipeline.enable_model_cpu_offload()
+    assert pipeline.unet(torch.ones(2)).device.type == device.type
