@@ -12,7 +12,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from . import releases, stubs
+from . import no_distributed, releases, stubs
 from .errors import SimulatorError
 from .settings import Settings, parse
 
@@ -27,7 +27,10 @@ active: Settings | None = None
 
 def prepare(text: str) -> None:
     """What must precede `import torch`: libraries look for a plug-in before they import either."""
-    stubs.reveal(parse(text).profile)
+    settings = parse(text)
+    stubs.reveal(settings.profile)
+    if not settings.distributed:
+        no_distributed.prepare()
 
 
 def check(text: str) -> Settings:
@@ -49,6 +52,8 @@ def install(text: str) -> None:
 
     settings = check(text)
     _check_torch()
+    if not settings.distributed:
+        no_distributed.finish()
     if torch.backends.cuda.is_built():
         importlib.import_module(f"{__name__}.cuda_build").hide_cuda()
     active = settings

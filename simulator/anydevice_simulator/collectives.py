@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
 from . import native
 
@@ -31,7 +30,7 @@ def install_nccl() -> None:
 
     _route()
     native.assign(
-        distributed_c10d,
+        dist.distributed_c10d,
         ProcessGroupNCCL=ProcessGroupNCCL,
         ProcessGroupNCCL2=ProcessGroupNCCL,
         _NCCL_AVAILABLE=True,

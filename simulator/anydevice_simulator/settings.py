@@ -36,6 +36,7 @@ class Settings:
     arch: str = "gfx1100"
     rocm: tuple[int, int] = (7, 2)
     amdsmi: bool = True
+    distributed: bool = True
     capability: tuple[int, int] = (5, 0)
     autoload: bool = True
     fp64: bool = False
@@ -63,9 +64,9 @@ _DEFAULT_MEMORY = {"mps": 16 * GIB, "rocm": 24 * GIB, "mlu": 48 * GIB, "ocl": 8 
 _OPTIONS = {
     "mps": (
         *("memory", "max_buffer", "macos", "chip", "missing", "faults", "shrink"),
-        *("masked_nan", "causal_leak", "m1", "corrupt", "reverse_threads", "sanitize"),
+        *("masked_nan", "causal_leak", "m1", "distributed", "corrupt", "reverse_threads", "sanitize"),
     ),
-    "rocm": ("memory", "devices", "arch", "rocm", "amdsmi", "faults", "shrink", "corrupt"),
+    "rocm": ("memory", "devices", "arch", "rocm", "amdsmi", "distributed", "faults", "shrink", "corrupt"),
     "mlu": ("memory", "devices", "capability", "missing", "autoload", "corrupt"),
     "ocl": ("memory", "devices", "fp64", "quirks", "autoload", "corrupt"),
 }
@@ -133,6 +134,7 @@ _READERS: dict[str, tuple[Callable[[str], Any], str]] = {
         (
             "amdsmi",
             "autoload",
+            "distributed",
             "quirks",
             "fp64",
             "masked_nan",

@@ -19,7 +19,10 @@ MACHINES = {
     "rocm": ("rocm,devices=2", ""),
     "mlu": ("mlu,devices=2", ""),
     "ocl": ("ocl", ""),
-    "rocm-gfx1030": ("rocm,memory=1GiB,arch=gfx1030", "not_sized or long_sdpa"),
+    "rocm-gfx1030": (
+        "rocm,memory=1GiB,arch=gfx1030,distributed=0",
+        "not_sized or long_sdpa or without_distributed",
+    ),
     "mlu-370": ("mlu,capability=3.0", "really_runs_or_is_refused or has_bf16"),
     "vulkan": (None, "is_promoted"),
 }

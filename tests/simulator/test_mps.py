@@ -1,4 +1,5 @@
 import os
+import platform
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ def test_the_module_is_as_small_as_on_a_mac():
     lacking = "_initialized device current_device manual_seed_all memory_allocated mem_get_info amp"
     assert not [name for name in lacking.split() if hasattr(torch.mps, name)]
     assert torch.backends.mps.is_built() and torch.mps.device_count() == 1
+    assert platform.processor() == "arm"
     assert torch.backends.mps.is_macos_or_newer(15, 0) and not torch.backends.mps.is_macos_or_newer(15, 1)
     assert hasattr(torch.mps, "Stream") == (torch.__version__ >= "2.15")
 

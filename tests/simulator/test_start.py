@@ -87,3 +87,19 @@ def test_a_script_may_end_while_the_autograd_thread_still_frees_its_last_pass():
             ones.sum().backward()
     """
     assert "freed" in run_code(code, simulate="rocm", **STOCK).stdout
+
+
+def test_a_build_without_torch_distributed():
+    code = """
+        import pytest, torch
+
+        assert not torch.distributed.is_available() and not torch.distributed.rpc.is_available()
+        assert not hasattr(torch.distributed, "is_initialized") and not hasattr(torch._C, "_distributed_c10d")
+        assert not hasattr(torch.ops._c10d_functional, "all_reduce")
+        with pytest.raises(ModuleNotFoundError, match="No module named 'torch._C._distributed_c10d'"):
+            import torch.distributed.tensor
+        from torch.testing._internal.two_tensor import TwoTensor
+        ones = torch.ones(2, device="cuda")
+        print(TwoTensor(ones, ones).sum().a.item())
+    """
+    assert run_code(code, simulate="rocm,distributed=0", **STOCK).stdout == "2.0\n"

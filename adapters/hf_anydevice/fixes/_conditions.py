@@ -26,6 +26,15 @@ def _has_its_own_distributed_backend(backend: Backend) -> bool:
     return backend.distributed_backend is not None and not backend.poses_as_cuda
 
 
+def _lacks_distributed(backend: Backend) -> bool:
+    import torch
+
+    return not torch.distributed.is_available()
+
+
+NO_DISTRIBUTED = Condition(
+    _lacks_distributed, "this torch has torch.distributed", "torch was built without torch.distributed"
+)
 POSES_AS_CUDA = Condition(lambda backend: backend.poses_as_cuda, "only code for CUDA has this gap")
 NOT_CUDA = Condition(lambda backend: not backend.poses_as_cuda, "the code for CUDA serves this device")
 UNKNOWN_UPSTREAM = Condition(lambda backend: not backend.is_known_upstream, "upstream knows this device")

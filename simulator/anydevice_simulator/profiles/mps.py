@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import itertools
 import os
+import platform
 import re
 import time
 
@@ -73,11 +74,13 @@ def install(settings: Settings) -> None:
     mps_attention.install(settings)
     if settings.may_spoil("linear"):
         mps_linear.install()
-    collectives.refuse(_NOT_IMPLEMENTED.message)
+    if settings.distributed:
+        collectives.refuse(_NOT_IMPLEMENTED.message)
     storage.install("mps")
     generators.install("mps")
     _supply_bindings(settings)
     shaders.install(settings)
+    assign(platform, processor=lambda: "arm")  # Lightning takes no other Mac to have a GPU
     if releases.MPS_FUNCTIONS["Stream"]():
         _supply_streams()
     else:

@@ -84,7 +84,8 @@ def install(settings: Settings) -> None:
     _install_attention(arch, takes_any_mask="attention-mask-of-other-dtype" in settings.faults)
     if settings.may_spoil("rms_norm"):
         rocm_rms_norm.install()
-    collectives.install_nccl()
+    if settings.distributed:
+        collectives.install_nccl()
     storage.install("cuda")
     generators.install("cuda")
     _supply_bindings(settings, count)

@@ -87,6 +87,10 @@ def chosen_distributed_backend(state: Any, backend: Backend, patch: Patcher) -> 
 def notebook_launcher(launchers: Any, backend: Backend, patch: Patcher) -> None:
     @patch.around(launchers, "notebook_launcher")
     def launch(original: Original, *arguments: Any, **options: Any) -> Any:
+        import torch
+
+        if not torch.distributed.is_available():  # one process needs none
+            return original(*arguments, **options)
         from torch.distributed.launcher.api import elastic_launch
 
         for_this_call = Patcher()
