@@ -32,7 +32,9 @@ _CODE = (
     *("-U_FORTIFY_SOURCE", "-fcf-protection=none"),  # these checks do not allow for fibres
 )
 _SANITIZERS = ("-fsanitize=address,alignment,bounds,shift-exponent", "-fno-sanitize-recover=all")
-_SHEDS_MARK = re.compile(r"error: .*(volatile[^\n]*\*|casts away qualifiers).*")
+_SHEDS_MARK = re.compile(
+    r"error: .*(volatile.*\*|casts away qualifiers).*|note: .*\*.* would lose.* volatile.*"
+)
 
 
 def kernels(source: str) -> list[tuple[str, int]]:

@@ -39,6 +39,12 @@ SIMULATOR_FUNCTION(exp) SIMULATOR_FUNCTION(exp2) SIMULATOR_FUNCTION(log) SIMULAT
 SIMULATOR_FUNCTION(sin) SIMULATOR_FUNCTION(cos) SIMULATOR_FUNCTION(tanh) SIMULATOR_FUNCTION(sqrt)
 SIMULATOR_FUNCTION(floor) SIMULATOR_FUNCTION(ceil) SIMULATOR_FUNCTION(rint) SIMULATOR_FUNCTION(fabs)
 
+template <class T, size_t N> struct array {
+  T elements[N];
+  T& operator[](size_t index) { return elements[index]; }
+  const T& operator[](size_t index) const { return elements[index]; }
+};
+
 enum class mem_flags { mem_none, mem_device, mem_threadgroup };
 
 inline void threadgroup_barrier(mem_flags, uint line = __builtin_LINE()) { simulator::wait_for_threadgroup(line); }

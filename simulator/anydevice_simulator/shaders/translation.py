@@ -78,7 +78,7 @@ def _line(text: str, offset: int) -> int:
 def _complaints(text: str) -> Iterator[tuple[int, str]]:
     for found in re.finditer(_FORBIDDEN, text):
         yield found.start(), f"'{found[1]}' is not supported in Metal"
-    if LIBRARY_MARK not in text and (use := re.search(r"\bmetal\s*::", text)):
+    if LIBRARY_MARK not in text and (use := re.search(r"\bmetal\s*::|\bnamespace\s+metal\b", text)):
         yield use.start(), "<metal_stdlib> is not included"
 
     named = re.findall(r"\b(?:struct|class|typename|using)\s+(\w+)|\btypedef\b[^;]*?(\w+)\s*;", text)

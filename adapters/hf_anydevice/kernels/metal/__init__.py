@@ -45,7 +45,7 @@ def product(
     name, passes = ("product_of_one", tokens) if is_alone else ("product_of_several", -(-tokens // SEVERAL))
     own = (inputs, result if bias is None else bias, result if experts is None else experts)
     call = (tokens, words_between_experts, bias_kind)
-    _launch(name, planned, result, parts, (*own, call), encoding.rows, passes)
+    _launch(name, planned, result, parts, (*own, call), (_tiles(planned, encoding.rows), passes))
     return result
 
 
@@ -53,14 +53,25 @@ def expand(encoding: Encoding, parts: Parts, rows: slice, dtype: torch.dtype) ->
     planned = _planned(encoding, parts, may_be_stack=False)
     start, stop, step = rows.indices(encoding.rows)
     if step != 1:
-        raise ValueError("the rows must be neighbours")
+        raise ValueError("a slice of rows must have no step")
     result = parts["codes"].new_empty(max(0, stop - start), encoding.columns, dtype=dtype)
     if start < stop:
         tiling = planned.settings.tiling
-        passes = -(-encoding.columns // (tiling.along * tiling.run))
-        _launch(
-            "expand", planned, result, parts, ((start, stop),), stop - start + start % tiling.rows, passes
-        )
+        tiles = _tiles(planned, stop - start + start % tiling.rows)
+        grid = tiles, -(-encoding.columns // (tiling.along * tiling.run))
+        _launch("expand", planned, result, parts, ((start, stop),), grid)
+    return result
+
+
+def look_up(encoding: Encoding, parts: Parts, numbers: Tensor, dtype: torch.dtype) -> Tensor:
+    planned = _planned(encoding, parts, may_be_stack=False)
+    if numbers.dtype != torch.int64 or numbers.ndim != 1 or not numbers.is_contiguous():
+        raise ValueError("the rows must be named by contiguous numbers in int64")
+    result = parts["codes"].new_empty(numbers.shape[0], encoding.columns, dtype=dtype)
+    if count := numbers.shape[0]:
+        tiling = planned.settings.tiling
+        grid = -(-encoding.columns // (tiling.threads * tiling.run)), count
+        _launch("look_up", planned, result, parts, (numbers,), grid)
     return result
 
 
@@ -73,15 +84,20 @@ def _planned(encoding: Encoding, parts: Parts, may_be_stack: bool) -> Plan:
     return planned
 
 
-def _launch(
-    name: str, planned: Plan, result: Tensor, parts: Parts, own: tuple[Any, ...], rows: int, passes: int
-) -> None:
+def _tiles(planned: Plan, rows: int) -> int:
     tiling = planned.settings.tiling
-    threads, tiles = tiling.across * tiling.along, -(-rows // (tiling.across * tiling.rows))
+    return -(-rows // (tiling.across * tiling.rows))
+
+
+def _launch(
+    name: str, planned: Plan, result: Tensor, parts: Parts, own: tuple[Any, ...], grid: tuple[int, int]
+) -> None:
+    """`grid` counts threadgroups."""
+    threads = planned.settings.tiling.threads
     # Every buffer must be bound. The result stands in for those that the variant never reads.
     buffers = [parts.get(role, result) for role in ROLES]
     _kernel(name, planned.settings, result.dtype)(
-        result, planned.layout, *buffers, *own, threads=(tiles * threads, passes), group_size=(threads, 1)
+        result, planned.layout, *buffers, *own, threads=(grid[0] * threads, grid[1]), group_size=(threads, 1)
     )
 
 

@@ -42,6 +42,10 @@ class Tiling(NamedTuple):
     across: int
     along: int
 
+    @property
+    def threads(self) -> int:
+        return self.across * self.along
+
 
 class Settings(NamedTuple):
     """Matrices with the same settings share their compiled kernels. No size is among them."""
@@ -54,6 +58,7 @@ class Settings(NamedTuple):
     zeros: str
     offsets: str
     groups: str
+    has_tall_blocks: bool
     tiling: Tiling
 
 
@@ -106,7 +111,6 @@ def _plan(
     misalignment = parts["codes"].offset * parts["codes"].dtype.itemsize
     if encoding.family in _GGUF and misalignment % _GGUF[encoding.family][2]:
         return None
-    bytes_in_row = sizes["codes"] // encoding.rows
     kinds = {role: kind(parts[role].dtype) if role in parts else "absent" for role in ROLES}
     settings = Settings(
         encoding.family,
@@ -114,15 +118,28 @@ def _plan(
         encoding.zero,
         "nf4" if encoding.family == "nf4" else encoding.codes or "absent",
         encoding.scales or kinds["scales"],
-        *(kinds["zeros"], kinds["offsets"], kinds["groups"]),
+        kinds["zeros"],
+        kinds["offsets"],
+        "absent" if encoding.has_ordered_groups else kinds["groups"],
+        encoding.block[0] > 1,
         _tiling(encoding, is_aligned=misalignment % 4 == 0),
     )
-    layout = (*sides, _grid(encoding)[1], bytes_in_row, matrices, *(sizes.get(role, 0) for role in ROLES))
+    layout = (
+        *(encoding.rows, encoding.columns, encoding.block[0], _block_width(encoding)),
+        *(_grid(encoding)[1], sizes["codes"] // encoding.rows, matrices),
+        *(sizes.get(role, 0) for role in ROLES),
+    )
     return Plan(settings, layout, matrices)
 
 
 def _grid(encoding: Encoding) -> tuple[int, int]:
     return math.ceil(encoding.rows / encoding.block[0]), math.ceil(encoding.columns / encoding.block[1])
+
+
+def _block_width(encoding: Encoding) -> int:
+    """A block that covers its rows might as well be wider, and a power of two."""
+    width = encoding.block[1]
+    return _LONGEST_SIDE if width >= encoding.columns and encoding.family != "nf4" else width
 
 
 def _wanted(encoding: Encoding, parts: dict[str, _Part]) -> dict[str, _Wanted] | None:
@@ -155,7 +172,7 @@ def _wanted(encoding: Encoding, parts: dict[str, _Part]) -> dict[str, _Wanted] |
     elif family == "scaled":
         wanted = {"codes": _Wanted((*_WORDS, *_BYTES), rows * codes_in(columns))}
         is_packed = "zeros" in parts and parts["zeros"].dtype == torch.int32
-        optional["zeros"] = packed_zeros if is_packed else _Wanted((*_BYTES, *FLOATS), height * groups)
+        optional["zeros"] = packed_zeros if is_packed else _Wanted(_BYTES, height * groups)
         optional["offsets"] = _Wanted(FLOATS, height * groups)
         (wanted if encoding.scales else optional)["scales"] = scales
     else:
@@ -192,7 +209,8 @@ def _tiling(encoding: Encoding, is_aligned: bool) -> Tiling:
     """A run of 1 serves the odd matrices, whose longer runs would not start at a word or share a scale."""
 
     def run(length: int) -> int:
-        is_whole = encoding.columns % length == 0 and encoding.block[1] % length == 0
+        width = _block_width(encoding)
+        is_whole = encoding.columns % length == width % length == 0 and width.bit_count() == 1
         return length if is_whole and is_aligned else 1
 
     # Where columns are stored, the threads across the rows read 128 bytes of GPTQ together, and 64 of AWQ.

@@ -23,8 +23,9 @@ def source(settings: Settings, dtype: torch.dtype) -> str:
         "TABLE_SIZE": 2**settings.bits if has_table else 0,
         "IS_BY_COLUMN": int(settings.family in ("gptq", "awq")),
         "HAS_OFFSETS": int(settings.offsets != "absent" or settings.family in ("q4_k", "q5_k")),
+        "HAS_TALL_BLOCKS": int(settings.has_tall_blocks),
         "SEVERAL": SEVERAL,
-        **{role.upper(): f"Kind::{getattr(settings, role)}" for role in roles},
+        **{role.upper(): f"Kind::{getattr(settings, role).upper()}" for role in roles},
         **{name.upper(): number for name, number in settings.tiling._asdict().items()},
     }
     folder = resources.files(__package__)
@@ -32,7 +33,7 @@ def source(settings: Settings, dtype: torch.dtype) -> str:
         "#include <metal_stdlib>",
         "using namespace metal;",
         f"typedef {VALUES[dtype]} Value;",
-        f"enum class Kind {{ {', '.join(KINDS)} }};",
+        f"enum class Kind {{ {', '.join(KINDS).upper()} }};",  # Metal reserves names such as float16
         *(f"#define {name} {value}" for name, value in macros.items()),
         *((folder / f"{name}.metal").read_text("ascii") for name in ("numbers", "formats", "skeleton")),
     ]

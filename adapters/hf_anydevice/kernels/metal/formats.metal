@@ -37,7 +37,7 @@ inline float code_at(thread const Matrix& matrix, uint4 words, uint index, float
   const uint word = words[index * BITS / 32u];
   const uint shift = index * BITS % 32u;
   if (TABLE_SIZE != 0) return matrix.table[(word >> shift) & ((1u << BITS) - 1u)] - zero;
-  if (CODES == Kind::int8) return field(word ^ 0x80808080u, shift, BITS, zero + 128.0f);
+  if (CODES == Kind::INT8) return field(word ^ 0x80808080u, shift, BITS, zero + 128.0f);
   return field(word, shift, BITS, zero);
 }
 
@@ -47,16 +47,21 @@ inline uint4 stream_at(Bytes data) {
   return BITS == 4 ? two_words(data) : four_words(data);
 }
 
+// Division is slow. Where a run is longer than 1, a block's width is a power of two.
+inline uint group_number(thread const Matrix& matrix, uint column) {
+  return RUN == 1 ? column / matrix.block_columns : column >> ctz(matrix.block_columns);
+}
+
 inline Group group_of_scaled(thread const Matrix& matrix, uint row, uint number) {
-  const ulong index = ulong(row / matrix.block_rows) * matrix.groups_in_row + number;
+  const ulong index = ulong(HAS_TALL_BLOCKS ? row / matrix.block_rows : row) * matrix.groups_in_row + number;
   Group group;
-  group.scale = SCALES == Kind::absent ? 1.0f : number_at(matrix.scales, index, SCALES);
+  group.scale = SCALES == Kind::ABSENT ? 1.0f : number_at(matrix.scales, index, SCALES);
   group.offset = number_at(matrix.offsets, index, OFFSETS);
   group.zero = float(ZERO);
-  if (ZEROS == Kind::int32) {
+  if (ZEROS == Kind::INT32) {
     const uint word = word_at(matrix.zeros, ulong(row / (32u / BITS)) * matrix.groups_in_row + number);
     group.zero += field(word, row * BITS % 32u, BITS, 0.0f);
-  } else if (ZEROS != Kind::absent) {
+  } else if (ZEROS != Kind::ABSENT) {
     group.zero += number_at(matrix.zeros, index, ZEROS);
   }
   return group;
@@ -81,8 +86,8 @@ inline Group group_of(thread const Matrix& matrix, uint row, uint number) {
 // The run starts at code number `first` of `words`.
 inline Run affine(thread const Matrix& matrix, uint4 words, uint first, uint row, uint column) {
   Run run;
-  if (GROUPS == Kind::absent) {
-    const Group group = group_of(matrix, row, column / matrix.block_columns);
+  if (GROUPS == Kind::ABSENT) {
+    const Group group = group_of(matrix, row, group_number(matrix, column));
     UNROLLED for (uint i = 0; i < RUN; ++i) run.codes[i] = code_at(matrix, words, first + i, group.zero);
     run.scale = group.scale;
     run.offset = group.offset;
@@ -90,7 +95,8 @@ inline Run affine(thread const Matrix& matrix, uint4 words, uint first, uint row
   }
   // With act-order, each column has a group of its own.
   UNROLLED for (uint i = 0; i < RUN; ++i) {
-    const Group group = group_of(matrix, row, word_at(matrix.groups, (column + i) * (GROUPS == Kind::int64 ? 2u : 1u)));
+    const uint number = word_at(matrix.groups, (column + i) * (GROUPS == Kind::INT64 ? 2u : 1u));
+    const Group group = group_of(matrix, row, number);
     run.codes[i] = code_at(matrix, words, first + i, group.zero) * group.scale + group.offset;
   }
   run.scale = 1.0f;
@@ -118,7 +124,7 @@ inline Run read_gptq(thread const Matrix& matrix, uint row, uint column) {
 // A word holds one column of eight rows: the even rows, and then the odd.
 inline Run read_awq(thread const Matrix& matrix, uint row, uint column) {
   const uint shift = row % 2u * 16u + row % 8u / 2u * 4u;
-  const Group group = group_by_column(matrix, row, column / matrix.block_columns, shift);
+  const Group group = group_by_column(matrix, row, group_number(matrix, column), shift);
   Run run;
   UNROLLED for (uint i = 0; i < RUN; ++i) {
     const uint word = word_at(matrix.codes, ulong(column + i) * (matrix.rows / 8u) + row / 8u);
@@ -137,10 +143,10 @@ inline Run read_nf4(thread const Matrix& matrix, uint row, uint column) {
   const uint first = RUN == 1 ? uint(index) % 2u : 0u;
   Run run;
   UNROLLED for (uint i = 0; i < RUN; ++i) run.codes[i] = code_at(matrix, words, (first + i) ^ 1u, 0.0f);
-  if (SCALES == Kind::uint8) {
-    const float level = number_at(matrix.scale_table, matrix.scales[block], Kind::float32);
-    const float middle = number_at(matrix.scale_offset, 0u, Kind::float32);
-    run.scale = level * number_at(matrix.scale_scales, block / 256u, Kind::float32) + middle;
+  if (SCALES == Kind::UINT8) {
+    const float level = number_at(matrix.scale_table, matrix.scales[block], Kind::FLOAT32);
+    const float middle = number_at(matrix.scale_offset, 0u, Kind::FLOAT32);
+    run.scale = level * number_at(matrix.scale_scales, block / 256u, Kind::FLOAT32) + middle;
   } else {
     run.scale = number_at(matrix.scales, block, SCALES);
   }
@@ -160,13 +166,13 @@ inline Run run_of_bytes(uint4 words, uint bits, float zero, float scale, float o
 inline Run read_q4_0(thread const Matrix& matrix, uint row, uint column) {
   Bytes block = row_at(matrix, row) + column / 32u * 18u;
   const uint4 words = four_words_at_even_address(block + 2) >> uint4(column % 32u / 16u * 4u);
-  return run_of_bytes(words, 4u, 8.0f, number_at(block, 0u, Kind::float16), 0.0f);
+  return run_of_bytes(words, 4u, 8.0f, number_at(block, 0u, Kind::FLOAT16), 0.0f);
 }
 
 inline Run read_q8_0(thread const Matrix& matrix, uint row, uint column) {
   Bytes block = row_at(matrix, row) + column / 32u * 34u;
   const uint4 words = four_words_at_even_address(block + 2 + column % 32u) ^ uint4(0x80808080u);
-  return run_of_bytes(words, 8u, 128.0f, number_at(block, 0u, Kind::float16), 0.0f);
+  return run_of_bytes(words, 8u, 128.0f, number_at(block, 0u, Kind::FLOAT16), 0.0f);
 }
 
 // Q4_K and Q5_K begin with two factors, and with six bits of scale and of minimum for each eighth of the block.
@@ -191,7 +197,8 @@ inline Run read_q5_k(thread const Matrix& matrix, uint row, uint column) {
   const uint eighth = column % 256u / 32u;
   const uint4 low = four_words(block + 48 + eighth / 2u * 32u + column % 32u) >> uint4(eighth % 2u * 4u);
   const uint4 high = four_words(block + 16 + column % 32u) >> uint4(eighth);
-  return run_of_eighth(block, eighth, (low & uint4(0x0f0f0f0fu)) | ((high & uint4(0x01010101u)) << uint4(4u)), 5u);
+  const uint4 words = (low & uint4(0x0f0f0f0fu)) | ((high & uint4(0x01010101u)) << uint4(4u));
+  return run_of_eighth(block, eighth, words, 5u);
 }
 
 inline Run read_q6_k(thread const Matrix& matrix, uint row, uint column) {
@@ -201,6 +208,6 @@ inline Run read_q6_k(thread const Matrix& matrix, uint row, uint column) {
   const uint4 low = four_words_at_even_address(block + side * 64u + column % 64u) >> uint4(quarter / 2u * 4u);
   const uint4 high = four_words_at_even_address(block + 128 + side * 32u + column % 32u) >> uint4(quarter * 2u);
   const uint4 words = (low & uint4(0x0f0f0f0fu)) | ((high & uint4(0x03030303u)) << uint4(4u));
-  const float scale = number_at(block + 208, 0u, Kind::float16) * number_at(block + 192, column % 256u / 16u, Kind::int8);
-  return run_of_bytes(words, 6u, 32.0f, scale, 0.0f);
+  const float scale = number_at(block + 192, column % 256u / 16u, Kind::INT8);
+  return run_of_bytes(words, 6u, 32.0f, number_at(block + 208, 0u, Kind::FLOAT16) * scale, 0.0f);
 }

@@ -28,24 +28,24 @@ inline float small_float(uint code, uint exponent_bits, uint fraction_bits, uint
 
 inline float decode(uint code, Kind kind) {
   switch (kind) {
-    case Kind::nf4: return NF4_LEVELS[code & 15u];
-    case Kind::e2m1: return small_float(code, 2u, 1u, 1u);
-    case Kind::e8m0: return as_type<float>(code == 0u ? 0x400000u : code << 23);
-    case Kind::int8: return float(int(code ^ 128u) - 128);
-    case Kind::float8_e4m3fn: return (code & 127u) == 127u ? not_a_number() : small_float(code, 4u, 3u, 7u);
-    case Kind::float8_e4m3fnuz: return code == 128u ? not_a_number() : small_float(code, 4u, 3u, 8u);
-    case Kind::float8_e5m2fnuz: return code == 128u ? not_a_number() : small_float(code, 5u, 2u, 16u);
-    case Kind::float8_e5m2: return float(as_type<half>(ushort(code << 8)));
+    case Kind::NF4: return NF4_LEVELS[code & 15u];
+    case Kind::E2M1: return small_float(code, 2u, 1u, 1u);
+    case Kind::E8M0: return as_type<float>(code == 0u ? 0x400000u : code << 23);
+    case Kind::INT8: return float(int(code ^ 128u) - 128);
+    case Kind::FLOAT8_E4M3FN: return (code & 127u) == 127u ? not_a_number() : small_float(code, 4u, 3u, 7u);
+    case Kind::FLOAT8_E4M3FNUZ: return code == 128u ? not_a_number() : small_float(code, 4u, 3u, 8u);
+    case Kind::FLOAT8_E5M2FNUZ: return code == 128u ? not_a_number() : small_float(code, 5u, 2u, 16u);
+    case Kind::FLOAT8_E5M2: return float(as_type<half>(ushort(code << 8)));
     default: return float(code);
   }
 }
 
 inline float number_at(Bytes data, ulong index, Kind kind) {
   switch (kind) {
-    case Kind::absent: return 0.0f;
-    case Kind::float32: return reinterpret_cast<device const float*>(data)[index];
-    case Kind::float16: return float(reinterpret_cast<device const half*>(data)[index]);
-    case Kind::bfloat16: return as_type<float>(uint(reinterpret_cast<device const ushort*>(data)[index]) << 16);
+    case Kind::ABSENT: return 0.0f;
+    case Kind::FLOAT32: return reinterpret_cast<device const float*>(data)[index];
+    case Kind::FLOAT16: return float(reinterpret_cast<device const half*>(data)[index]);
+    case Kind::BFLOAT16: return as_type<float>(uint(reinterpret_cast<device const ushort*>(data)[index]) << 16);
     default: return decode(uint(data[index]), kind);
   }
 }

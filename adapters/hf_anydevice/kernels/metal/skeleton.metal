@@ -46,6 +46,12 @@ struct Slice {
     uint simd_group [[simdgroup_index_in_threadgroup]], \
     uint lane [[thread_index_in_simdgroup]]
 
+#define PARAMETERS_OF_PRODUCT \
+    device const Value* inputs [[buffer(10)]], \
+    device const uchar* biases [[buffer(11)]], \
+    device const uint* experts [[buffer(12)]], \
+    constant Product& call [[buffer(13)]]
+
 #define MATRIX(expert, table) Matrix{ \
     codes + expert * layout.bytes[0], scales + expert * layout.bytes[1], \
     zeros + expert * layout.bytes[2], offsets + expert * layout.bytes[3], \
@@ -76,7 +82,8 @@ inline void fill_table(threadgroup float* table, uint member) {
 // One thread's share of the sums. Each run is read once for all the tokens.
 template <uint TOKENS>
 inline void accumulate(
-    thread float* sums, thread const Matrix& matrix, device const Value* inputs, uint tokens, uint first_row, uint along) {
+    thread float* sums, thread const Matrix& matrix, device const Value* inputs,
+    uint tokens, uint first_row, uint along) {
   for (uint column = along * RUN; column < matrix.columns; column += ALONG * RUN) {
     float terms[TOKENS][RUN];
     float totals[TOKENS];
@@ -121,12 +128,7 @@ inline float total_of(thread const float* sums, threadgroup float* shares, uint 
 
 // With experts, TOKENS is 1. An expert that the stack lacks gives NaN, where it would read foreign memory.
 template <uint TOKENS>
-[[kernel]] void product(
-    PARAMETERS,
-    device const Value* inputs [[buffer(10)]],
-    device const uchar* biases [[buffer(11)]],
-    device const uint* experts [[buffer(12)]],
-    constant Product& call [[buffer(13)]]) {
+[[kernel]] void product(PARAMETERS, PARAMETERS_OF_PRODUCT) {
   threadgroup float table[TABLE_SIZE == 0 ? 1 : TABLE_SIZE];
   threadgroup float shares[IS_BY_COLUMN ? THREADS * ROWS : 1];
   const uint member = simd_group * 32u + lane;
@@ -151,21 +153,18 @@ template <uint TOKENS>
     float total = total_of(sums + token * ROWS, shares, across, along);
     if (token < tokens && along < ROWS && row < matrix.rows) {
       total += number_at(biases, ulong(expert) * matrix.rows + row, static_cast<Kind>(int(call.bias_kind)));
-      result[ulong(first_token + token) * matrix.rows + row] = static_cast<Value>(chosen == expert ? total : not_a_number());
+      if (chosen != expert) total = not_a_number();
+      result[ulong(first_token + token) * matrix.rows + row] = static_cast<Value>(total);
     }
   }
 }
 
-#define PRODUCT(name, tokens) \
-  template [[host_name(name)]] [[kernel]] void product<tokens>( \
-      PARAMETERS, \
-      device const Value* inputs [[buffer(10)]], \
-      device const uchar* biases [[buffer(11)]], \
-      device const uint* experts [[buffer(12)]], \
-      constant Product& call [[buffer(13)]])
+template [[host_name("product_of_one")]] [[kernel]] void product<1>(PARAMETERS, PARAMETERS_OF_PRODUCT);
+template [[host_name("product_of_several")]] [[kernel]] void product<SEVERAL>(PARAMETERS, PARAMETERS_OF_PRODUCT);
 
-PRODUCT("product_of_one", 1);
-PRODUCT("product_of_several", SEVERAL);
+inline void write_run(device Value* values, thread const Run& run) {
+  UNROLLED for (uint i = 0; i < RUN; ++i) values[i] = static_cast<Value>(run.codes[i] * run.scale + run.offset);
+}
 
 // A thread expands one run of each of its rows.
 [[kernel]] void expand(PARAMETERS, constant Slice& wanted [[buffer(10)]]) {
@@ -182,9 +181,22 @@ PRODUCT("product_of_several", SEVERAL);
   UNROLLED for (uint number = 0; number < ROWS; ++number) {
     const uint row = first_row + number;
     const Run run = READ(matrix, row_within(matrix, row), column);
-    if (row >= start && row < stop) {
-      device Value* values = result + ulong(row - start) * matrix.columns + column;
-      UNROLLED for (uint i = 0; i < RUN; ++i) values[i] = static_cast<Value>(run.codes[i] * run.scale + run.offset);
-    }
+    if (row >= start && row < stop) write_run(result + ulong(row - start) * matrix.columns + column, run);
   }
+}
+
+// A thread expands one run of one row. A number that is no row gives NaN.
+[[kernel]] void look_up(PARAMETERS, device const long* numbers [[buffer(10)]]) {
+  threadgroup float table[TABLE_SIZE == 0 ? 1 : TABLE_SIZE];
+  const uint member = simd_group * 32u + lane;
+  fill_table(table, member);
+
+  const Matrix matrix = MATRIX(0, table);
+  const uint column = (tile.x * THREADS + member) * RUN;
+  if (column >= matrix.columns) return;
+  const long row = numbers[tile.y];
+  const bool is_row = row >= 0 && row < layout.rows;
+  Run run = READ(matrix, is_row ? uint(row) : 0u, column);
+  if (!is_row) run.scale = not_a_number();
+  write_run(result + ulong(tile.y) * matrix.columns + column, run);
 }
