@@ -85,6 +85,14 @@ def wheel(dist):
     return found
 
 
+def test_the_wheel_holds_the_sources_that_are_compiled_later(wheel):
+    folders = ("adapters/hf_anydevice/kernels/metal", "simulator/anydevice_simulator/shaders")
+    sources = [path for folder in folders for path in (ROOT / folder).iterdir() if path.is_file()]
+    assert any(path.suffix == ".metal" for path in sources)
+    with zipfile.ZipFile(wheel) as archive:
+        assert {"/".join(path.relative_to(ROOT).parts[1:]) for path in sources} <= set(archive.namelist())
+
+
 def test_the_metadata_passes_twine(dist):
     call(sys.executable, "-m", "twine", "check", "--strict", *dist.iterdir())
 
