@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,10 @@ from .._messages import UsageError, was_said
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 if all is well, 1 if a problem was found, 2 for a wrong call."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # on Windows, a pipe or a file gets a small code page
     parser = argparse.ArgumentParser(
         prog="hf-anydevice",
         description="Makes transformers and accelerate right on devices other than NVIDIA's.",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import linecache
+import os
 import sys
 import sysconfig
 from pathlib import Path
@@ -18,7 +19,7 @@ _RELAYS = (
     *("torch._jit_internal", "torch._tensor", "torch.functional", "torch.nn.functional", "torch.overrides"),
     "torch.utils._device",
 )
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib"))  # Windows writes both Lib and lib
 
 
 class Site(NamedTuple):
@@ -64,6 +65,7 @@ def _is_users(module: str, file: str) -> bool:
         return False
     if package in ("__main__", "__mp_main__", named):
         return True
+    file = os.path.normcase(file)
     return not (
         file.startswith((_STANDARD_LIBRARY, "<")) or "site-packages" in file or "dist-packages" in file
     )

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from ... import __version__
 from .._simulation import is_simulated
 from ..privacy import public_text
+from . import powershell
 from .checks import Evidence, amd, apple, cambricon, outcome, portable, settings
 from .checks.amd_cards import cards_of
 from .finding import Finding
@@ -51,8 +52,15 @@ def report_on(evidence: Evidence) -> Report:
     findings = dict.fromkeys(finding for module in _CHECKS for finding in module.check(evidence))
     return Report(
         {name: public_text(value) for name, value in _facts(evidence).items()},
-        [dataclasses.replace(finding, message=public_text(finding.message)) for finding in findings],
+        [_as_shown(finding, evidence.machine) for finding in findings],
     )
+
+
+def _as_shown(finding: Finding, machine: Machine) -> Finding:
+    commands = (
+        map(powershell.translate, finding.commands) if machine.system == "Windows" else finding.commands
+    )
+    return dataclasses.replace(finding, message=public_text(finding.message), commands=tuple(commands))
 
 
 def _facts(evidence: Evidence) -> dict[str, str]:

@@ -15,6 +15,8 @@ from . import _tiny
 def _needs_forking_runtime(device: torch.device) -> None:
     if device.type != "mlu" and not (device.type == "cuda" and torch.version.hip):
         pytest.skip("is about runtimes that have a fork-safe check")
+    if not (hasattr(os, "fork") and torch.distributed.is_available()):
+        pytest.skip("is about Linux, with torch.distributed")
 
 
 @pytest.mark.fix("fork-safe-availability", fails_with="Cannot re-initialize .* in forked subprocess")
@@ -43,6 +45,8 @@ def test_two_processes_train_one_model_on_the_device_or_say_why_not(
 ) -> None:
     if device.type in ("cpu", "cuda", "mlu"):
         pytest.skip("is about devices without a distributed backend")
+    if not torch.distributed.is_available():
+        pytest.skip("needs torch.distributed")
     # In one write, since `print` would mix the two processes' words.
     code = """
         import accelerate, os
@@ -68,6 +72,7 @@ def test_a_chosen_distributed_backend_is_honoured(device: torch.device, tmp_path
 @pytest.mark.fix("notebook-launcher", fails_with="Cannot re-initialize .* in forked subprocess", tox="line-m")
 def test_notebook_workers_reach_a_gpu_that_is_in_use(device: torch.device, tmp_path: Path) -> None:
     _tiny.needs_two_cards(device)
+    _needs_forking_runtime(device)
     if device.type != "cuda" or not torch.version.hip:
         pytest.skip("is about ROCm")
     code = f"""

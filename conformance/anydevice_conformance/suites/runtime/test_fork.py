@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 
 import pytest
 import torch
 
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system does not fork")
 _ASK_THEN_FORK = """
     runtime = getattr(torch, DEVICE)
     assert (torch.backends.mps if DEVICE == "mps" else runtime).is_available()

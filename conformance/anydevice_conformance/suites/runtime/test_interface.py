@@ -105,6 +105,7 @@ def test_its_capability_passes_for_ampere(runtime: Any) -> None:
 
 
 @pytest.mark.of("rocm", "mlu")
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 def test_its_distributed_backend(device: torch.device) -> None:
     expected = {"cuda": "nccl", "mlu": "cncl"}[device.type]
     assert device.type in torch.distributed.Backend.backend_capability[expected]

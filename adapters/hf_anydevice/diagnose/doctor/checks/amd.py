@@ -32,7 +32,14 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     is_rocm = trial.backend == "rocm" or (torch is not None and torch.hip is not None)
     if not is_rocm and _is_meant_for_another_device(evidence):
         return
-    if is_simulated() or machine.system != "Linux":
+    if machine.system == "Windows" and not is_rocm:
+        if torch is None or torch.cuda is None:
+            yield warning(
+                "wheel",
+                "On Windows the GPU's maker is not looked up. If it is AMD, torch must be AMD's build.",
+                *machine.installer.replace_torch(*torch_with_code_for([])),
+            )
+    elif is_simulated() or machine.system != "Linux":
         yield from _without_topology(evidence)
     elif machine.is_wsl and not machine.has(_KFD):
         yield from _wsl(evidence, is_rocm)
