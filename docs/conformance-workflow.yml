@@ -60,7 +60,7 @@ jobs:
           python-version: "3.12"
       - name: Build the dashboard, which needs no torch
         run: |
-          pip install . jinja2 msgspec
+          pip install . jinja2 msgspec snowballstemmer
           hf-anydevice conformance report results --out site
       - uses: actions/upload-pages-artifact@v3
         with:

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Collection
 
-from . import dashboard, junit, printing, results
+from . import collection, dashboard, junit, printing, results
 from .diff import compare
 from .errors import ConformanceError
 
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
             in_folder.append(results.read(path))
         except ConformanceError as error:
             print(f"hf-anydevice: left out of the dashboard: {error}", file=sys.stderr)
-    page = dashboard.write(in_folder, options.out)
+    page = dashboard.write(in_folder, options.out, from_one_machine=True)
     console.print("", *(f"Result: {path}" for path in written), f"Dashboard: {page}", sep="\n")
     if options.junit:
         junit.write(written.values(), options.junit)
@@ -81,10 +81,16 @@ def _exit_status(written: Collection[results.Result], deadline: float) -> int:
     return int(any(results.UNEXPECTED.intersection(result.verdicts()) for result in written))
 
 
+def add(options: argparse.Namespace) -> int:
+    for path in collection.add(options.results, options.into):
+        print(f"Added: {path}")
+    return 0
+
+
 def report(options: argparse.Namespace) -> int:
     paths = []
     for named in options.results:
-        if not (found := sorted(named.glob("*.json")) if named.is_dir() else [named]):
+        if not (found := collection.files_in(named) if named.is_dir() else [named]):
             raise ConformanceError(f"{named} holds no result. `hf-anydevice conformance run` writes those.")
         paths += found
     print(f"Dashboard: {dashboard.write([results.read(path) for path in paths], options.out)}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -12,11 +12,13 @@ from rich.text import Text
 from . import totals
 from .diff import Difference
 from .results import FAILING, MODES, UNEXPECTED, Result, Status, Test, Verdict
+from .totals import Standing
 
 _MOST_ROWS_BY_TEST = 25
 _MOST_LISTED = 20
 _MOST_CAUSES = 5
 _WIDTH = 80
+_COLOURS = dict(zip(Standing, ("green", "cyan", "red", "dim", "yellow"), strict=True))
 
 
 def new_console(stderr: bool = False) -> Console:
@@ -36,27 +38,22 @@ def show_result(result: Result, console: Console) -> None:
         _list("Unexpected failures", unexpected, console, "red")
     if passes := [test for test in result.tests if test.verdict is Verdict.UNEXPECTED_PASS]:
         _list("Unexpected passes, to take off the list of known failures", passes, console, "yellow")
-    for total in totals.totals(result.tests):
-        _show_total(total, console)
+    _show_totals(result.tests, console)
 
 
-def _show_total(total: totals.Total, console: Console) -> None:
-    console.print(f"\n{total.title}", style="bold")
-    if not total.tallies:
-        return
-    table = Table(
-        "", *(Column(title, justify="right") for title in totals.HEADINGS), box=None, pad_edge=False
-    )
-    for mode, tally in total.tallies.items():
-        table.add_row(mode, *(f"{figure:,}" for figure in tally.figures))
-    console.print(table, soft_wrap=False)
-    for mode, tally in total.tallies.items():
-        causes = tally.reasons(totals.Standing.FAILED)
+def _show_totals(tests: Sequence[Test], console: Console) -> None:
+    whole = totals.tally(tests)
+    rows = {f"Tests that {group.value}": tally for group, tally in totals.by_group(tests).items()}
+    console.print()
+    console.print(_tallies(rows | {"All tests": whole}), soft_wrap=False, width=_WIDTH)
+    for standing in (Standing.MENDED, Standing.FAILED):
+        if causes := whole.reasons(standing):
+            console.print(f"\nCauses of the {standing.value} tests: {len(causes):,}")
         for cause, count in causes[:_MOST_CAUSES]:
-            line = f"{count:>6,} {mode}: {_plain(cause)}"
+            line = f"{count:>6,} {_plain(cause)}"
             console.print(line, style="dim", soft_wrap=False, no_wrap=True, overflow="ellipsis", width=_WIDTH)
         if others := causes[_MOST_CAUSES:]:
-            console.print(f"{sum(count for _, count in others):>6,} {mode}: other causes", style="dim")
+            console.print(f"{sum(count for _, count in others):>6,} other causes", style="dim")
 
 
 def show_difference(before: Result, after: Result, difference: Difference, console: Console) -> None:
@@ -72,43 +69,41 @@ def show_difference(before: Result, after: Result, difference: Difference, conso
 
 
 def _by_test(tests: Sequence[Test]) -> Table:
-    table = _table("Test", Column("", overflow="fold"))
+    modes = [Column(title, no_wrap=True) for title in ("CPU", "Stock", "Patched")]
+    table = Table(Column("Test", overflow="fold"), *modes, Column("", no_wrap=True), box=None, pad_edge=False)
     for test in tests:
         statuses = [getattr(test, mode).counted for mode in MODES]
         name = test.id.rpartition("::")[2].removeprefix("test_").replace("_", " ")
-        cells = [Text(status.value, _colour([status])) for status in statuses]
-        table.add_row(Text(_plain(name)), *cells, Text(_plain(_remark(test)), "dim"))
+        cells = [Text(status.value, _colour(status)) for status in statuses]
+        standing = totals.place_of(test).standing
+        table.add_row(Text(_plain(name)), *cells, Text(standing.value, _COLOURS[standing]))
     return table
-
-
-def _remark(test: Test) -> str:
-    return "" if test.verdict in (Verdict.PASS, Verdict.SKIP, Verdict.NOT_RUN) else test.verdict.value
 
 
 def _by_feature(tests: Sequence[Test]) -> Table:
-    groups = collections.defaultdict(list)
+    features = collections.defaultdict(list)
     for test in tests:
-        groups[f"{test.suite}: {test.feature}"].append(test)
-    table = _table("Passed", Column("Of all", no_wrap=True))
-    for name, group in groups.items():
-        counts = (_count([getattr(test, mode).counted for test in group]) for mode in MODES)
-        table.add_row(Text(_plain(name)), *counts, str(len(group)))
+        features[f"{test.suite}: {test.feature}"].append(test)
+    return _tallies({name: totals.tally(members) for name, members in features.items()})
+
+
+def _tallies(rows: Mapping[str, totals.Tally]) -> Table:
+    titles = ("tests", *(standing.value for standing in Standing))
+    figures = [Column(title, justify="right", no_wrap=True) for title in titles]
+    table = Table(Column("", overflow="fold"), *figures, box=None, pad_edge=False)
+    for name, tally in rows.items():
+        counts = [
+            Text(f"{count:,}", _COLOURS[standing] if count else "dim")
+            for standing, count in zip(Standing, tally.figures, strict=True)
+        ]
+        table.add_row(Text(_plain(name)), f"{tally.size:,}", *counts)
     return table
 
 
-def _table(first: str, *more: Column) -> Table:
-    modes = [Column(title, no_wrap=True) for title in ("CPU", "Stock", "Patched")]
-    return Table(Column(first, overflow="fold"), *modes, *more, box=None, pad_edge=False)
-
-
-def _count(statuses: Sequence[Status]) -> Text:
-    return Text(str(statuses.count(Status.PASS)), _colour(statuses))
-
-
-def _colour(statuses: Sequence[Status]) -> str:
-    if FAILING.intersection(statuses):
+def _colour(status: Status) -> str:
+    if status in FAILING:
         return "red"
-    return "green" if Status.PASS in statuses else "dim"
+    return "green" if status is Status.PASS else "dim"
 
 
 def _list(title: str, tests: Sequence[Test], console: Console, colour: str) -> None:

@@ -1,37 +1,46 @@
-"""Sums up a result. Each test is in one group, and counts once with the fixes off and once with them on."""
+"""The one way to count a result, for the terminal and the dashboard. Each test counts under one word."""
 
 from __future__ import annotations
 
 import collections
 import enum
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .results import FAILING, STOCK_ONLY_SUITE, Mode, Status, Test, Verdict
+from .results import FAILING, STOCK_ONLY_SUITE, Outcome, Status, Test, Verdict
 
-DEVICE_MODES: tuple[Mode, ...] = ("stock", "patched")
 _LONGEST_CAUSE = 120
 _ASSERTIONS = ("AssertionError", "assert ", "Failed")
 
 
 class Standing(str, enum.Enum):
     PASSED = "passed"
+    MENDED = "mended"
     FAILED = "failed"
     EXCUSED = "excused"
     NOT_RUN = "not run"
 
 
+MEANINGS = {
+    Standing.PASSED: "works",
+    Standing.MENDED: "works only with hf-anydevice",
+    Standing.FAILED: "fails even with it",
+    Standing.EXCUSED: "left out on this device",
+    Standing.NOT_RUN: "not known",
+}
+
+
 class Group(str, enum.Enum):
     ON_CPU = "pass on the CPU"
     ON_DEVICE = "need a device"
-    NEITHER = "neither pass on the CPU nor need a device"
+    NEITHER = "do neither"
 
 
 class Place(NamedTuple):
     standing: Standing
-    # The cause of a failure, or the reason for an excuse or for not running.
+    # The cause of a failure, mended or not, or the reason for an excuse or for not running.
     why: str = ""
 
 
@@ -43,30 +52,29 @@ def group_of(test: Test) -> Group:
     return Group.ON_DEVICE if is_for_devices and not skips_everywhere else Group.NEITHER
 
 
-def place_of(test: Test, mode: Mode) -> Place:
-    outcome = getattr(test, mode)
+def place_of(test: Test) -> Place:
+    outcome, verdict = test.judged, test.verdict
     if outcome.counted is Status.PASS:
-        return Place(Standing.PASSED)
-    if mode == "patched" and test.suite == STOCK_ONLY_SUITE:
-        return Place(
-            Standing.EXCUSED,
-            "The suite describes the device's own runtime, so it runs only with the fixes off.",
-        )
-    if outcome.counted is Status.NOT_RUN:
-        return Place(
-            Standing.NOT_RUN,
-            "It needs the network." if outcome.status in FAILING else "The run stopped first.",
-        )
-    if outcome.counted is Status.SKIP:
-        return Place(
-            Standing.EXCUSED, f"Skipped: {_first_line(outcome.message) or 'the test gives no reason'}"
-        )
-    if test.known and test.verdict is Verdict.NOT_APPLICABLE:
+        is_mended = test.stock.counted in FAILING
+        return Place(Standing.MENDED, _cause(test, test.stock)) if is_mended else Place(Standing.PASSED)
+    if verdict is Verdict.NOT_RUN:
+        why = "It needs the network." if outcome.status in FAILING else "The run stopped first."
+        return Place(Standing.NOT_RUN, why)
+    if verdict is Verdict.SKIP:
+        why = _first_line(outcome.message) or "the test gives no reason"
+        return Place(Standing.EXCUSED, f"Skipped: {why}")
+    if verdict is Verdict.UPSTREAM:
+        return Place(Standing.EXCUSED, "It fails on the CPU too.")
+    if test.known and verdict is Verdict.NOT_APPLICABLE:
         return Place(Standing.EXCUSED, test.known.reason)
+    return Place(Standing.FAILED, _cause(test, outcome))
+
+
+def _cause(test: Test, outcome: Outcome) -> str:
     cause = re.sub(r"0x[0-9a-f]+|(?<![A-Za-z_\d])\d[\d.,]*(e[-+]?\d+)?", "N", _first_line(outcome.message))
     if cause.startswith(_ASSERTIONS):  # its words say little, and are the same for many faults
-        cause = f"A wrong result ({', '.join(test.mended_by) or f'{test.suite}: {test.feature}'})"
-    return Place(Standing.FAILED, cause or str(outcome.status))
+        return f"A wrong result ({', '.join(test.mended_by) or f'{test.suite}: {test.feature}'})"
+    return cause or str(outcome.status)
 
 
 def _first_line(message: str) -> str:
@@ -77,9 +85,11 @@ def _first_line(message: str) -> str:
 
 @dataclass(frozen=True)
 class Tally:
-    """One group of tests in one mode."""
-
     places: collections.Counter[Place]
+
+    @property
+    def size(self) -> int:
+        return self.places.total()
 
     def count(self, standing: Standing) -> int:
         return sum(count for _, count in self.reasons(standing))
@@ -92,34 +102,17 @@ class Tally:
 
     @property
     def figures(self) -> list[int]:
-        """Each standing's count, which add up to the group's size, and then the number of causes."""
-        return [*map(self.count, Standing), len(self.reasons(Standing.FAILED))]
+        """Each standing's count. They add up to the size."""
+        return [self.count(standing) for standing in Standing]
 
 
-@dataclass(frozen=True)
-class Total:
-    group: Group
-    size: int
-    tallies: dict[Mode, Tally]
-    mended: int
-
-    @property
-    def title(self) -> str:
-        return f"Tests that {self.group.value}: {self.size:,}"
+def tally(tests: Iterable[Test]) -> Tally:
+    return Tally(collections.Counter(map(place_of, tests)))
 
 
-HEADINGS = (*(standing.value for standing in Standing), "causes")
-
-
-def totals(tests: Iterable[Test]) -> list[Total]:
-    """For each group that has tests. Those of the last say nothing of the device, and get no tallies."""
+def by_group(tests: Iterable[Test]) -> dict[Group, Tally]:
+    """For each group that has tests."""
     groups: dict[Group, list[Test]] = {group: [] for group in Group}
     for test in tests:
         groups[group_of(test)].append(test)
-    return [_total(group, members) for group, members in groups.items() if members]
-
-
-def _total(group: Group, tests: Sequence[Test]) -> Total:
-    modes = () if group is Group.NEITHER else DEVICE_MODES
-    tallies = {mode: Tally(collections.Counter(place_of(test, mode) for test in tests)) for mode in modes}
-    return Total(group, len(tests), tallies, sum(test.verdict is Verdict.MENDED for test in tests))
+    return {group: tally(members) for group, members in groups.items() if members}

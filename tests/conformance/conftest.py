@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,34 @@ def saved(tmp_path):
         return path
 
     return save
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright  # installed only on Linux
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page from disk. It may raise no error and ask nothing of the network."""
+    context = browser.new_context()
+    context.set_default_timeout(20_000)
+    problems = []
+    context.on("weberror", lambda error: problems.append(error.error))
+    context.on("request", lambda request: request.url.startswith("file:") or problems.append(request.url))
+
+    def open_page(folder, on_phone=False):
+        page = context.new_page()
+        page.set_viewport_size({"width": 390, "height": 720} if on_phone else {"width": 1280, "height": 800})
+        page.goto((folder / "index.html").as_uri())
+        return page
+
+    yield open_page
+    context.close()
+    assert problems == []
 
 
 @pytest.fixture

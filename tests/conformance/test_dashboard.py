@@ -1,48 +1,32 @@
-"""The dashboard, opened from disk in Chromium."""
+"""The dashboard's totals, links and keys, in Chromium."""
 
 import io
 import itertools
 import re
 import shlex
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from rich.console import Console
 
 from anydevice_conformance import printing, results
 
 MENDED = "smoke/test_a.py::test_is_mended"
+WORDS = ["passed", "mended", "failed", "excused", "not run"]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture(params=[1280, 390], ids=["desktop", "phone"])
-def show(browser, conformance, saved, tmp_path, request):
-    context = browser.new_context(viewport={"width": request.param, "height": 800})
-    context.set_default_timeout(20_000)
-    problems = []
-    context.on("weberror", lambda error: problems.append(error.error))
-    context.on("request", lambda request: request.url.startswith("file:") or problems.append(request.url))
-
-    def open_page(*runs):
+@pytest.fixture
+def show(visit, conformance, saved, tmp_path):
+    def open_page(*runs, on_phone=False):
         paths = [saved(run, f"{number}.json") for number, run in enumerate(runs)]
         conformance("report", *paths, "--out", tmp_path)
-        page = context.new_page()
-        page.goto((tmp_path / "index.html").as_uri())
-        return page
+        return visit(tmp_path, on_phone)
 
-    yield open_page
-    context.close()
-    assert problems == []
+    return open_page
 
 
 def on_other_devices(sample):
-    kinds = {"vulkan": "software renderer", "rocm": "hardware"}
+    kinds = {"vulkan": "software renderer", "acme": "hardware"}
     devices = [
         {"backend": name, "torch_type": name, "description": "", "kind": kinds[name]} for name in kinds
     ]
@@ -54,19 +38,24 @@ def with_many_tests(sample):
     return sample | {"tests": tests + sample["tests"]}
 
 
+def test_a_file_of_version_1_opens_whole(show, sample):
+    page = show(sample)
+    expect(page.locator("header")).to_contain_text("No result here is from real hardware.")
+    expect(page.locator(".sentence")).to_contain_text(
+        "11 tests: 3 passed, 1 mended, 3 failed, 3 excused, 1 not run."
+    )
+    expect(page.locator("tr.test")).to_have_count(11)
+    expect(page.locator(".card")).to_contain_text(sample["notes"][0])
+
+
 def test_every_column_says_what_its_device_is_and_whether_it_is_hardware(show, sample):
     page = show(sample, *on_other_devices(sample))
-    expect(page.locator(".card .kind")).to_have_text(
-        ["simulated", "hardware", "real runtime, software renderer"]
-    )
-    for device, kind, seen in (
-        ("rocm", "hardware", ". Seen on real"),
-        ("mps", "simulated", "Not seen on real"),
-    ):
-        page.get_by_label("Device").select_option(device)
-        expect(page.locator("thead .kind")).to_have_text([kind])
-        expect(page.get_by_role("status")).to_contain_text(seen)
-    expect(page.locator("tr.feature", has_text="training").locator("td")).to_have_text(["2/3", "1/3", "2/3"])
+    for place in (".card", "thead", ".sentence"):
+        expect(page.locator(f"{place} .kind")).to_have_text(
+            ["hardware", "real runtime, software renderer", "simulated"]
+        )
+    page.get_by_label("Search").fill("training on acme")
+    expect(page.locator("thead .kind")).to_have_text(["hardware"])
 
 
 def test_each_total_adds_up_from_the_file_to_the_terminal_and_the_page(show, sample, saved):
@@ -78,178 +67,101 @@ def test_each_total_adds_up_from_the_file_to_the_terminal_and_the_page(show, sam
     ]
     terminal = Console(file=io.StringIO(), width=200)
     printing.show_result(results.read(saved(sample)), terminal)
-    printed = terminal.file.getvalue().partition("\nTests that")[2].split("\nTests that")
+    assert re.search(" +".join(["tests", *WORDS]), terminal.file.getvalue())
+    printed = re.findall(r"^(Tests that \D+?|All tests) +([\d ]+)$", terminal.file.getvalue(), re.MULTILINE)
+    rows = {title: list(map(int, figures.split())) for title, figures in printed}
+    *groups, whole = rows.values()
+    assert [sum(column) for column in zip(*groups, strict=True)] == whole
+    # Beside the sample's own: of 7 statuses, 1 passes, 4 fail, 1 skips and 1 did not run.
+    assert whole == [len(sample["tests"]), 3 + 7 * 3, 1 + 7 * 4, 3 + 49 * 4, 3 + 49, 1 + 49]
+
     page = show(sample)
-    on_page = page.locator(".total").all()
-    sizes = []
-    for text, total in zip(printed, on_page, strict=True):
-        sizes.append(size := int(re.search(r": (\d+)", text)[1]))
-        expect(total.locator("h4")).to_contain_text(f": {size}")
-        rows = [row.split() for row in re.findall(r"^(?:stock|patched) +([\d ]+)$", text, re.MULTILINE)]
-        assert [figure for row in rows for figure in row] == total.locator(
-            "th[scope=row] ~ td"
-        ).all_text_contents()
-        assert all(sum(map(int, row[:4])) == size for row in rows)
-        reasons = sum(map(int, total.locator("li a").all_text_contents()))
-        assert reasons == sum(size - int(row[0]) for row in rows)
-        total.locator("h4 a").click()
-        expect(page.get_by_role("status")).to_contain_text(f": {size} tests")
-    assert sum(sizes) == len(sample["tests"])
-    on_cpu = [test for test in sample["tests"] if test.get("cpu", {}).get("status") == "pass"]
-    passed = sum(test["patched"]["status"] == "pass" for test in on_cpu if "patched" in test)
-    assert (sizes[0], re.search(r"^patched +(\d+)", printed[0], re.MULTILINE)[1]) == (
-        len(on_cpu),
-        str(passed),
-    )
+    for place, (title, (size, *figures)) in enumerate(rows.items(), 1):
+        assert sum(figures) == size
+        on_card = page.locator(f".card th[scope=row] ~ td:nth-of-type({place})").all_text_contents()
+        assert list(map(int, on_card)) == [*figures, size]
+        page.locator(".card").get_by_role("link", name=title).click()
+        words = ", ".join(f"{count} {word}" for count, word in zip(figures, WORDS, strict=True) if count)
+        expect(page.locator(".sentence")).to_contain_text(f"{size} tests: {words}.")
+    assert sum(map(int, page.locator(".reasons a").all_text_contents())) == whole[0] - whole[1]
 
 
-def test_regressions_crashes_timeouts_and_an_interrupted_run_are_shown(show, sample):
-    page = show(sample | {"finished": False})
-    expect(page.locator(".card")).to_contain_text("The latest run was interrupted.")
-    page.get_by_label("Show").select_option("failing")
-    patched = page.locator("tr.test td:last-child")
-    assert sorted(patched.all_text_contents()) == ["crash", "error", "fail", "fail", "timeout"]
-    page.locator("tr.test", has_text="test_is_broken").locator("td").last.click()
-    expect(page.get_by_role("dialog")).to_contain_text("broken by a fix")
+def test_regressions_and_an_interrupted_run_are_shown(show, sample):
+    page = show(sample | {"finished": False, "errata": {"one": "absent", "two": "worked round"}})
+    for words in ("This run was stopped early.", "Errata on this device: 1 of 2", "two: worked round"):
+        expect(page.locator(".card")).to_contain_text(words)
+    page.get_by_role("link", name="Unexpected failures: 2").click()
+    expect(page.locator("tr.test a")).to_have_text(["test_fails_everywhere", "B::test_is_broken"])
+    page.locator("tr.test", has_text="test_is_broken").locator("td").click()
+    for words in ("broken by a fix", "patched: crash", "signal 11"):
+        expect(page.get_by_role("dialog")).to_contain_text(words)
     page.mouse.click(2, 2)
     expect(page.get_by_role("dialog")).to_be_hidden()
 
 
 def test_a_reason_leads_to_its_tests(show, sample):
     page = show(sample)
-    page.locator(".total").first.locator("summary", has_text="excused, patched").click()
-    link = page.locator("details[open] li a").first
-    count = int(link.text_content())
-    link.click()
-    expect(page.locator("tr.test")).to_have_count(count)
-    page.goto(page.url.partition("#")[0] + "#q=known+failure")
-    assert page.locator("tr.test").count()
+    page.get_by_text("Why excused").click()
+    page.locator("li", has_text="needs two cards").get_by_role("link", name="1").click()
+    expect(page.locator("tr.test a")).to_have_text(["B::test_two_cards"])
 
 
 def test_back_undoes_one_step_at_a_time(show, sample):
-    page = show(sample)
+    page = show(with_many_tests(sample))
     names = page.locator("tr.test a")
-    everything = names.count()
-    page.get_by_label("Search").press_sequentially("test_is")
-    page.get_by_label("Suite").select_option("smoke")
-    for _ in range(4):
-        page.get_by_role("link", name="test_is_mended").click()
+    page.get_by_label("Search").press_sequentially("train")
+    page.get_by_label("Show").select_option("passed")
+    page.get_by_role("link", name="By suite").click()
+    page.get_by_role("link", name="smoke: training").click()
+    page.get_by_role("link", name="Show more (291 left)").click()
+    expect(page.get_by_role("link", name="test_60", exact=True)).to_be_focused()
+    for _ in range(2):
+        page.keyboard.press("Enter")
         page.keyboard.press("Escape")
         expect(page).not_to_have_url(re.compile("test="))
-    page.get_by_role("link", name="test_is_mended").click()
+    for count in (240, 60, 0):
+        expect(names).to_have_count(count)
+        page.go_back()
+    expect(page.get_by_role("link", name="By task")).to_have_attribute("aria-current", "true")
     page.go_back()
-    expect(page.get_by_role("link", name="test_is_mended")).to_be_focused()
-    page.keyboard.press("ArrowUp")
-    expect(page.get_by_role("link", name="test_is_mended")).not_to_be_focused()
+    expect(page.get_by_label("Show")).to_have_value("")
+    expect(page.get_by_label("Search")).to_have_value("train")
     page.go_back()
-    expect(page.get_by_label("Suite")).to_have_value("")
-    expect(page.get_by_label("Search")).to_have_value("test_is")
-    page.go_back()
-    expect(names).to_have_count(everything)
+    expect(page.get_by_label("Search")).to_have_value("")
 
 
-def test_a_visitors_words_choose_the_device_and_find_the_feature(show, sample):
-    resumes = sample["tests"][1] | {
-        "id": "fixes/a.py::test_resume",
-        "feature": "rng",
-        "mended_by": ["trainer-resume-rng"],
-    }
-    names_a_mac = sample["tests"][1] | {"stock": {"status": "fail", "message": "as on a Mac"}}
-    mlu = sample["device"] | {"backend": "mlu", "profile": "mlu"}
-    page = show(
-        sample | {"tests": [*sample["tests"], resumes]}, sample | {"device": mlu, "tests": [names_a_mac]}
-    )
-    page.get_by_label("Search").fill("resuming training on my Mac")
-    expect(page.locator("tr.test a")).to_have_text(["test_resume"])
-    expect(page.get_by_role("status")).to_have_text(re.compile(r"^Apple mps.*Stock: 0 pass, 1 fail[^:]*$"))
-    page.get_by_label("Search").fill("mlu")
-    page.get_by_label("Show").select_option("mended")
-    expect(page.get_by_role("status")).to_have_text(
-        re.compile(r"^Cambricon mlu \(simulated\), torch [\d.]+: 1 tests")
-    )
-
-
-def test_the_release_of_torch_can_be_chosen(show, sample):
-    packages = sample["environment"]["packages"] | {"torch": "2.4.1"}
-    page = show(sample, sample | {"environment": sample["environment"] | {"packages": packages}})
-    page.get_by_label("torch").select_option("2.4")
-    expect(page.locator("thead small")).to_have_text([re.compile("torch 2.4.1")])
-
-
-def test_a_link_keeps_every_open_feature_and_says_when_its_test_is_gone(show, sample):
+def test_a_link_keeps_the_view_and_says_when_its_test_or_its_run_is_gone(show, sample):
     page = show(with_many_tests(sample))
     for place in (0, 1):
-        page.locator("tr.feature a").nth(place).click()
-    page.locator("tr.test a").first.click()
-    page.reload()
-    page.get_by_role("button", name="Close").click()
-    expect(page).not_to_have_url(re.compile("test="))
-    page.reload()
-    expect(page.locator("[aria-expanded=true]")).to_have_count(2)
-    page.goto(f"{page.url}&test=gone")
-    expect(page.get_by_role("status")).to_contain_text("These results have no test gone.")
-
-
-def test_a_dialog_opens_at_its_top(show, sample):
-    for test in sample["tests"]:
-        test["stock"] = {"status": "fail", "message": "a line\n" * 90}
-    page = show(*(sample | {"device": sample["device"] | {"profile": f"mps,n={n}"}} for n in range(4)))
-    page.locator("tr.test a").first.click()
-    page.locator("#detail-body").evaluate("node => node.scrollTop = 900")
-    page.get_by_role("button", name="Close").click()
-    expect(page).not_to_have_url(re.compile("test="))
-    page.locator("tr.test a").nth(1).click()
-    expect(page.get_by_role("dialog").locator("h3").first).to_be_in_viewport()
-
-
-def test_a_test_shows_its_message_its_fix_and_its_command_and_can_be_linked_to(show, sample):
-    page = show(with_many_tests(sample))
-    page.get_by_role("link", name="training").click()
-    page.get_by_role("button", name="Show more (253 left)").click()
-    page.get_by_role("button", name="Show more (53 left)").click()
+        page.locator("tr.group a").nth(place).click()
     page.get_by_role("link", name="test_is_mended").click()
     linked = page.context.new_page()
     linked.goto(page.url)
-    for view in (page, linked):
-        detail = view.get_by_role("dialog")
-        for text in (
-            "mps (simulated): mended",
-            "the gradients changed",
-            "Mended by checkpoint-rng. Without it: ",
-        ):
-            expect(detail).to_contain_text(text)
-        expect(detail.locator(".command")).to_have_text(
-            f"hf-anydevice conformance run --simulate mps --test '{MENDED}'"
-        )
-    page.go_back()
-    expect(page.get_by_role("dialog")).to_be_hidden()
-
-
-def test_search_and_filters_narrow_the_table_and_survive_a_reload(show, sample):
-    page = show(sample)
-    names = page.locator("tr.test a")
-    for words in (" IS_MENDED ", "gradients changed", "checkpoint-rng training"):
-        page.get_by_label("Search").fill(words)
-        expect(names).to_have_text(["test_is_mended"])
-    page.get_by_label("Search").fill("(.*")
-    expect(page.get_by_role("status")).to_have_text("No test matches.")
-    page.get_by_role("link", name="Unexpected failures: 2").click()
-    expect(names).to_have_text(["test_fails_everywhere", "B::test_is_broken"])
-    page.get_by_label("Suite").select_option("accelerate")
-    page.reload()
-    expect(names).to_have_text(["B::test_is_broken"])
+    detail = linked.get_by_role("dialog")
+    for text in ("(simulated): mended", "the gradients changed", "Mended by checkpoint-rng. Without it: "):
+        expect(detail).to_contain_text(text)
+    expect(detail.locator(".command")).to_have_text(
+        f"hf-anydevice conformance run --simulate mps --test '{MENDED}'"
+    )
+    linked.get_by_role("button", name="Close").click()
+    expect(linked).not_to_have_url(re.compile("test="))
+    expect(linked.locator("[aria-expanded=true]")).to_have_count(2)
+    linked.goto(f"{linked.url}&test=gone&device=gone")
+    for words in ("These results have no test gone.", "names a run that is not on this page"):
+        expect(linked.get_by_role("status")).to_contain_text(words)
+    expect(linked.locator(".sentence")).to_have_count(0)
 
 
 def test_the_keyboard_alone_reaches_a_test_and_comes_back(show, sample):
     page = show(with_many_tests(sample))
     page.keyboard.press("/")
-    page.keyboard.type("test")
+    page.keyboard.type("many.py")
     for key in ("ArrowDown", "Enter", "ArrowDown", "ArrowDown", "Enter"):
         page.keyboard.press(key)
     expect(page.get_by_role("dialog", name="smoke/many.py::test_1")).to_be_visible()
     page.keyboard.press("Escape")
     expect(page.get_by_role("link", name="test_1", exact=True)).to_be_focused()
-    expect(page.get_by_label("Search")).to_have_value("test")
+    expect(page.get_by_label("Search")).to_have_value("many.py")
 
 
 def test_markup_stays_text_and_the_command_stays_one_command(show, sample):
@@ -259,7 +171,8 @@ def test_markup_stays_text_and_the_command_stays_one_command(show, sample):
     test["stock"]["message"] = markup
     sample["device"].update(description=markup, profile=markup, chosen=markup)
     sample["environment"]["packages"] |= {"transformers": markup, markup: markup}
-    page = show(sample | {"notes": [markup], "tests": [test]})
+    page = show(sample | {"notes": [markup], "errata": {markup: markup}, "tests": [test]})
+    page.get_by_label("Search").fill(markup)
     page.locator("tr.test a").click()
     expect(page.get_by_role("dialog").locator("pre").first).to_have_text(markup)
     assert (page.title(), page.locator("img").count()) == ("hf-anydevice conformance", 0)
@@ -271,8 +184,10 @@ def test_it_fits_a_phone_in_light_and_dark(show, sample):
     page = show(sample, *on_other_devices(sample))
     page.set_viewport_size({"width": 360, "height": 740})
     expect(page.locator("thead .kind")).to_have_count(1)
+    page.get_by_label("Device").select_option(index=3)
+    page.get_by_label("Compare with").select_option(index=2)
+    expect(page.locator("thead .kind")).to_have_count(2)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert page.locator(".scroller").evaluate("node => node.scrollWidth <= node.clientWidth")
     page.get_by_role("link", name="test_is_mended").click()
     assert page.get_by_role("dialog").evaluate("node => node.scrollWidth") <= 360
     for scheme, ground in (("light", "rgb(255, 255, 255)"), ("dark", "rgb(13, 17, 23)")):

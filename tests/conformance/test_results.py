@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from anydevice_conformance import junit, results, totals
-from anydevice_conformance.dashboard.columns import merge
+from anydevice_conformance.dashboard.columns import columns_of
 
 
 def test_the_sample_of_version_1_gives_each_verdict(sample_path):
@@ -50,8 +50,9 @@ def test_one_error_is_one_cause_and_wrong_results_are_told_apart():
     ]
     tests += [failing("AssertionError: not close", fix) for fix in ("rng", "precision")]
     tests += [failing(f"RuntimeError: \n  no {what}", "kernels") for what in ("library", "driver")]
-    [total] = totals.totals(tests)
-    assert total.tallies["stock"].figures == [0, 7, 0, 0, 5]
+    tally = totals.tally(tests)
+    assert tally.figures == [0, 7, 0, 0, 0]
+    assert [count for _, count in tally.reasons(totals.Standing.MENDED)] == [3, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,9 @@ def test_a_failure_of_the_network_is_not_run_and_mends_nothing(message, is_netwo
     passed, failed = results.Outcome(results.Status.PASS), results.Outcome(results.Status.FAIL, message)
     test = results.Test("fixes/a.py::b", "", passed, failed, passed)
     assert str(test.verdict) == ("pass" if is_network else "mended")
-    assert totals.place_of(test, "stock").standing == ("not run" if is_network else "failed")
+    assert totals.place_of(test).standing == ("passed" if is_network else "mended")
+    test.patched = failed
+    assert totals.place_of(test).standing == ("not run" if is_network else "failed")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -106,7 +109,11 @@ def test_a_bad_result_is_refused_by_name_and_the_dashboard_stays(
     conformance("report", sample_path, "--out", tmp_path / "site")
     page = (tmp_path / "site/index.html").read_bytes()
 
-    for arguments in (["report", sample_path, bad, "--out", tmp_path / "site"], ["diff", sample_path, bad]):
+    for arguments in (
+        ["report", sample_path, bad, "--out", tmp_path / "site"],
+        ["add", sample_path, bad, "--into", tmp_path / "site"],
+        ["diff", sample_path, bad],
+    ):
         printed = conformance(*arguments, status=2)
         assert "theirs.json" in printed
         assert words in printed
@@ -124,13 +131,25 @@ def test_runs_of_one_device_share_a_column_and_the_latest_outcome_wins(sample, s
     real = sample | {"device": sample["device"] | {"kind": "hardware", "profile": ""}}
     older_line = sample | {"environment": sample["environment"] | {"packages": {"transformers": "4.57.6"}}}
 
-    columns = merge(results.read(saved(run)) for run in (later, older_line, sample, real, sample))
-    assert [(column.device.label, column.release_line[:14], len(column.runs)) for column in columns] == [
-        ("mps (hardware)", "transformers 5", 1),
-        ("mps (simulated)", "transformers 5", 2),
-        ("mps (simulated)", "transformers 4", 1),
+    columns = columns_of(results.read(saved(run)) for run in (later, older_line, sample, real, sample))
+    assert [(column.label, len(column.runs)) for column in columns] == [
+        ("Apple GPU (hardware)", 1),
+        ("Apple GPU (simulated, transformers 5.27.1)", 2),
+        ("Apple GPU (simulated, transformers 4.57.6)", 1),
     ]
     assert [str(columns[1].tests[test["id"]].patched.status) for test in (first, second)] == ["fail", "pass"]
+
+
+def test_two_owners_of_one_chip_get_a_column_each(sample, saved):
+    sample["device"] |= {"kind": "hardware", "profile": "", "description": "Apple M2"}
+    times = ("2026-12-25T12:00:00Z", "2026-12-25T13:00:00Z", "2026-12-27T12:00:00Z")
+    runs = [results.read(saved(sample | {"started": started})) for started in times]
+    assert [column.label for column in columns_of(runs)] == [
+        "Apple M2 (hardware, 2026-12-27)",
+        "Apple M2 (hardware, 2026-12-25, 13:00 UTC)",
+        "Apple M2 (hardware, 2026-12-25, 12:00 UTC)",
+    ]
+    assert [column.label for column in columns_of(runs, from_one_machine=True)] == ["Apple M2 (hardware)"]
 
 
 def test_diff_counts_new_failures_new_passes_and_removed_tests_apart(sample, sample_path, saved, conformance):

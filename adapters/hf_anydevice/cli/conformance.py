@@ -13,7 +13,7 @@ from .._installer import install_line
 from .._messages import UsageError
 from ._arguments import require, whole_number
 
-_FOR_RESULTS = ("jinja2", "msgspec")
+_FOR_RESULTS = ("jinja2", "msgspec", "snowballstemmer")
 _FOR_RUNS = (*_FOR_RESULTS, "accelerate", "pytest", "transformers")
 _FOR_SOME_SUITES = ("cloudpickle", "dill", "expecttest", "parameterized")
 _positive = whole_number(1, 1_000_000)
@@ -64,6 +64,10 @@ def add_to(commands: Any) -> None:
     share = actions.add_parser("share", help="test this machine's device, and write one file to send us")
     share.add_argument("--minutes", type=_positive, default=9, metavar="N", help="time limit (default: 9)")
     share.add_argument("--out", type=_path, default=".", metavar="DIR", help="default: this folder")
+
+    add = actions.add_parser("add", help="take results that you received into the repository")
+    add.add_argument("results", nargs="+", type=_path, metavar="RESULT")
+    add.add_argument("--into", type=_path, default="results", metavar="DIR", help="default: %(default)s")
 
     report = actions.add_parser("report", help="make one dashboard from many results")
     report.add_argument(

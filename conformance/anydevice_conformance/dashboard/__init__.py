@@ -8,12 +8,12 @@ from pathlib import Path
 import jinja2
 
 from .. import files, totals
-from ..results import Kind, Result
-from .columns import merge
+from ..results import Result
+from .columns import columns_of
 from .page_data import page_data
 
 
-def write(results: Iterable[Result], folder: Path) -> Path:
+def write(results: Iterable[Result], folder: Path, from_one_machine: bool = False) -> Path:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."),
         autoescape=True,
@@ -22,13 +22,10 @@ def write(results: Iterable[Result], folder: Path) -> Path:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    columns = merge(results)
+    templates.filters["figure"] = "{:,}".format
+    columns = columns_of(results, from_one_machine)
     page = templates.get_template("index.html.jinja").render(
-        columns=columns,
-        data=page_data(columns),
-        headings=totals.HEADINGS,
-        standings=list(totals.Standing),
-        any_simulated=any(column.device.kind is Kind.SIMULATED for column in columns),
+        columns=columns, data=page_data(columns), totals=totals
     )
     files.write_atomically(folder / "index.html", page.encode())
     return folder / "index.html"

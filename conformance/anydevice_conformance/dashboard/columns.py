@@ -1,58 +1,92 @@
-"""A column is one device on one set of versions, however many runs it took."""
+"""A column is one run, named by what sets it apart from the others."""
 
 from __future__ import annotations
 
+import collections
+import hashlib
+import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import timezone
 
 import msgspec
 
-from .. import totals
-from ..results import UNEXPECTED, Device, Environment, Result, Status, Test
+from ..results import UNEXPECTED, Device, Environment, Kind, Result, Status, Test
 
-_RELEASES = ("transformers", "accelerate", "torch")
-_MAKERS = {
-    "mlu": "Cambricon",
-    "mps": "Apple Mac MacBook macOS Metal M1 M2 M3 M4 M5",
-    "ocl": "OpenCL",
-    "rocm": "AMD Radeon Instinct HIP",
-}
+_MAKERS = {"mlu": "Cambricon", "mps": "Apple", "ocl": "OpenCL", "rocm": "AMD", "vulkan": "Vulkan"}
+_KINDS = (Kind.HARDWARE, Kind.SOFTWARE, Kind.SIMULATED)
+_MAIN_RELEASES = ("transformers", "torch", "accelerate")
+_ABSENT_ERRATA = ("absent", "not reported for such machines")
 
 
 @dataclass
 class Column:
     device: Device
     environment: Environment
+    # It stays the same when other results are added, so that links to the page keep their meaning.
+    id: str
     runs: list[Result] = field(default_factory=list)
     tests: dict[str, Test] = field(default_factory=dict)
-
-    @property
-    def release_line(self) -> str:
-        packages = self.environment.packages
-        return ", ".join(f"{name} {packages[name]}" for name in _RELEASES if name in packages)
-
-    @property
-    def torch(self) -> str:
-        return ".".join(self.environment.packages.get("torch", "unknown").split(".")[:2])
-
-    @property
-    def words(self) -> list[str]:
-        """What a visitor may call the device. The first is its maker."""
-        return [*_MAKERS.get(self.device.backend, "").split(), self.device.backend]
+    # The facts that tell it from other columns of the same title and kind.
+    apart: list[str] = field(default_factory=list)
 
     @property
     def title(self) -> str:
-        return f"{self.words[0]} {self.device.name}" if self.device.backend in _MAKERS else self.device.name
+        maker = _MAKERS.get(self.device.backend, self.device.backend)
+        chip = self.device.description.removesuffix(" (simulated)")
+        return chip if maker.lower() in chip.lower() else f"{maker} {chip}".strip()
+
+    @property
+    def label(self) -> str:
+        return f"{self.title} ({', '.join([self.device.kind.label, *self.apart])})"
+
+    @property
+    def system(self) -> str:
+        return re.sub(r"^Darwin (\S+) .*", r"macOS \1", self.environment.system)
+
+    @property
+    def releases(self) -> dict[str, str]:
+        packages = self.environment.packages
+        main = {name: packages[name] for name in _MAIN_RELEASES if name in packages}
+        return main | packages | {"python": self.environment.python}
+
+    @property
+    def summary(self) -> str:
+        main = [f"{name} {version}" for name, version in self.releases.items() if name in _MAIN_RELEASES]
+        return ", ".join([self.system, *main])
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """In the order in which they would interest a visitor."""
+        started = self.runs[0].started.astimezone(timezone.utc)
+        return {
+            "profile": self.device.name,
+            "system": self.system,
+            **{f"release of {name}": f"{name} {version}" for name, version in self.releases.items()},
+            "day": f"{started:%Y-%m-%d}",
+            "time": f"{started:%H:%M} UTC",
+            "id": self.id,
+        }
+
+    @property
+    def is_finished(self) -> bool:
+        return self.runs[-1].finished
 
     @property
     def notes(self) -> list[str]:
         notes = [note for run in self.runs for note in run.notes]
-        if not self.runs[-1].finished:
-            notes.append("The latest run was interrupted.")
         if len(self.runs) > 1:
             notes.append(f"From {len(self.runs)} runs; each test shows its latest outcome.")
         return list(dict.fromkeys(notes))
+
+    @property
+    def errata(self) -> dict[str, str]:
+        return {name: state for run in self.runs for name, state in (run.errata or {}).items()}
+
+    @property
+    def present_errata(self) -> dict[str, str]:
+        return {name: state for name, state in self.errata.items() if state not in _ABSENT_ERRATA}
 
     @property
     def command(self) -> str:
@@ -62,19 +96,22 @@ class Column:
         return f"{variable}hf-anydevice conformance run{simulate}"
 
     @property
-    def totals(self) -> list[totals.Total]:
-        return totals.totals(self.tests.values())
-
-    @property
     def unexpected(self) -> int:
         return sum(test.verdict in UNEXPECTED for test in self.tests.values())
 
 
-def merge(results: Iterable[Result]) -> list[Column]:
-    columns: dict[bytes, Column] = {}
-    for result in sorted(results, key=lambda result: result.started):
-        key = msgspec.json.encode([result.device, result.environment], order="sorted")
-        column = columns.setdefault(key, Column(result.device, result.environment))
+def columns_of(results: Iterable[Result], from_one_machine: bool = False) -> list[Column]:
+    """Hardware comes first, and of one device the newest releases.
+
+    Runs that differ only in their time are joined if they are known to be of one device. Two owners' cards of
+    one model are not: the later result would hide the earlier one's failures.
+    """
+    columns: dict[str, Column] = {}
+    for result in sorted(results, key=lambda result: (result.started, result.finished)):
+        is_joined = from_one_machine or result.device.kind is Kind.SIMULATED
+        identity = [result.device, result.environment, None if is_joined else result.started]
+        key = hashlib.sha256(msgspec.json.encode(identity, order="sorted")).hexdigest()[:8]
+        column = columns.setdefault(key, Column(result.device, result.environment, key))
         if result in column.runs:
             continue
         column.runs.append(result)
@@ -82,5 +119,31 @@ def merge(results: Iterable[Result]) -> list[Column]:
             # An interrupted run must not wipe out what an earlier one found.
             if test.judged.status is not Status.NOT_RUN or test.id not in column.tests:
                 column.tests[test.id] = test
-    newest_line_first = sorted(columns.values(), key=lambda column: column.release_line, reverse=True)
-    return sorted(newest_line_first, key=lambda column: (column.device.name, column.device.kind))
+    alike = collections.defaultdict(list)
+    for column in columns.values():
+        alike[column.title, column.device.kind].append(column)
+    for peers in alike.values():
+        _tell_apart(peers)
+    newest_first = sorted(columns.values(), key=_newness, reverse=True)
+    return sorted(newest_first, key=lambda column: (_KINDS.index(column.device.kind), column.title))
+
+
+def _tell_apart(peers: Sequence[Column]) -> None:
+    """By the first fact in which they differ, and then in the same way those that share it."""
+    names = [name for column in peers for name in column.facts]
+    for name in sorted(dict.fromkeys(names), key=("day", "time", "id").__contains__):
+        by_fact = collections.defaultdict(list)
+        for column in peers:
+            by_fact[column.facts.get(name, f"no {name}")].append(column)
+        if len(by_fact) > 1:
+            for fact, alike in by_fact.items():
+                for column in alike:
+                    column.apart.append(fact)
+                _tell_apart(alike)
+            return
+
+
+def _newness(column: Column) -> tuple[object, ...]:
+    versions = [column.releases.get(name, "") for name in _MAIN_RELEASES]
+    numbers = [[int(part) for part in re.findall(r"[0-9]{1,9}", version)] for version in versions]
+    return numbers, column.is_finished, column.runs[-1].started

@@ -1,125 +1,100 @@
-// The address holds the whole view, so that it can be linked to, and Back returns to the one before.
+// Draws the view that the address names, and turns clicks and keys into addresses.
 const filters = document.getElementById("filters");
-const phone = matchMedia("(max-width: 44rem)");
-const currentView = () => new URLSearchParams(location.hash.slice(1));
-let shown = { filters: null, test: null };
-let isTyping = false;
-
-// The current address with some changes. An empty `open` says that the visitor has closed every feature.
-function address(changes) {
-  const view = currentView();
-  for (const [name, values] of Object.entries({ test: [], ...changes })) {
-    view.delete(name);
-    for (const value of [values].flat()) if (value || name === "open") view.append(name, value);
-  }
-  return `#${view}`;
-}
-
-function go(target, { replace = false, state = null } = {}) {
-  if (target !== (location.hash || "#")) history[replace ? "replaceState" : "pushState"](state, "", target);
-  show();
-}
-
-function focusRow(name) {
-  [...matrix.querySelectorAll("[data-row]")].find((node) => node.dataset.row === name)?.focus();
-}
-
-// A phone has room for one column, and a cut-off one could be read as its neighbour.
-function fitted(found, notes) {
-  if (!phone.matches || found.columns.length < 2) return found;
-  notes.push(`The table shows ${labelOf(found.columns[0])}. Choose another device above.`);
-  return { ...found, columns: found.columns.slice(0, 1) };
-}
-
-function openFeatures(view, matches, index) {
-  const isFew = matches.reduce((sum, { tests }) => sum + tests.length, 0) <= PAGE / 2;
-  // Older links say `feature`.
-  const named = [...view.getAll("open"), ...view.getAll("feature")];
-  const open = named.length || !isFew ? named.filter(Boolean) : matches.map(({ feature }) => feature.key);
-  matches.forEach(({ feature: { key }, tests }, place) => {
-    const reach = tests.indexOf(index) + 1;
-    if (reach && !open.includes(key)) open.push(key);
-    if (reach) drawn.set(key, Math.max(drawn.get(key) ?? PAGE, Math.min(reach, 10 * PAGE)));
-    if (open.includes(key)) drawn.set("", Math.max(drawn.get("") ?? PAGE, place + 1));
-  });
-  return open;
-}
+const box = filters.elements.q;
+const [NAME_WIDTH, RUN_WIDTH, MOST_RUNS, PHONE_WIDTH] = [300, 150, 6, 704];
+const room = () => (innerWidth <= PHONE_WIDTH ? 1 : Math.min(MOST_RUNS, Math.floor((innerWidth - NAME_WIDTH) / RUN_WIDTH)));
+let shown = {};
+// What the search box held after the last key, while the visitor goes on typing.
+let typing = null;
 
 function show() {
   const view = currentView();
   for (const field of filters.elements) {
     if (field.value !== (view.get(field.name) ?? "")) field.value = view.get(field.name) ?? "";
   }
-  const chosen = address({ open: [], feature: [] });
-  if (chosen !== shown.filters) {
-    shown = { ...shown, filters: chosen, found: search(view) };
-    drawn.clear();
-  }
-  const { columns, matches, found } = shown.found;
-  const [test, focused] = [view.get("test"), document.activeElement.dataset.row];
-  const index = data.ids.indexOf(test);
-  const notes = ["group", "why"].filter((name) => view.has(name)).map((name) => `Only: ${view.get(name)}`);
-  if (test && index < 0) notes.push(`These results have no test ${test}.`);
-  drawTable(fitted(shown.found, notes), openFeatures(view, matches, index));
-  const answers = matches.length ? columns.map((column, place) => answerFor(column, found[place])) : ["No test matches."];
-  document.getElementById("answer").replaceChildren(...notes.map((note) => element("p", {}, note)), ...answers);
-  drawDetail(index, columns.some(({ cells }) => cells[index]) ? columns : data.columns);
-  if (!detail.open) focusRow(shown.test ? `test ${shown.test}` : focused);
-  shown.test = index < 0 ? null : test;
+  const found = search(view, room());
+  shown = { room: room(), test: data.ids.indexOf(view.get("test")) };
+  filters.elements.compare.disabled = !view.has("device") && !view.has("compare");
+  drawAnswer(found, view);
+  drawTable(found, view);
+  drawDetail(shown.test, found.runs);
+}
+
+// Links are drawn anew for each view, so the one that had the focus is known by its row or its address.
+const keyOf = (link) => link.dataset.row ?? link.getAttribute("href");
+const linkWith = (key) => [...document.querySelectorAll("a")].find((link) => keyOf(link) === key);
+
+function go(target, { replace = false } = {}) {
+  if (target !== (location.hash || "#")) history[replace ? "replaceState" : "pushState"]({ isOurs: true }, "", target);
+  show();
+}
+
+function focusOn(node) {
+  node.focus({ preventScroll: true });
+  (node === answer ? filters : node).scrollIntoView();
+}
+
+function follow(link) {
+  const [key, place] = [keyOf(link), link.closest("#matrix tr")?.sectionRowIndex];
+  typing = null;
+  history.replaceState({ ...history.state, focus: key }, "");
+  go(link.id === "to-totals" ? address({ at: "totals" }) : link.getAttribute("href"));
+  if (detail.open) return;
+  if (currentView().has("at")) focusOn(document.getElementById("totals"));
+  else if (link.dataset.row) (linkWith(key) ?? matrix.tBodies[0].rows[place].querySelector("a")).focus();
+  else focusOn(answer);
 }
 
 function onClick(event) {
   const link = event.target.closest("a[href^='#']") ?? event.target.closest("#matrix tbody td")?.parentNode.querySelector("a");
-  if (!link || event.ctrlKey || event.metaKey) return;
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
-  if (link.id === "to-totals") return document.getElementById("totals").scrollIntoView();
-  link.focus();
-  go(link.getAttribute("href"), { state: "from the page" });
-  if (!matrix.contains(link) && link.isConnected) filters.scrollIntoView();
+  follow(link);
 }
 
 function onKey(event) {
   if (detail.open || event.ctrlKey || event.metaKey || event.altKey) return;
-  const box = filters.elements.q;
   if (event.key === "/" && event.target !== box) {
     event.preventDefault();
     box.select();
   }
+  if (event.key === "Enter") typing = null;
   const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
   const stops = [box, ...matrix.querySelectorAll("[data-row]")];
-  if (step && (stops.includes(event.target) || event.target === document.body)) {
+  if (step && [...stops, answer].includes(event.target)) {
     event.preventDefault();
     stops[Math.max(stops.indexOf(event.target), 0) + step]?.focus();
   }
 }
 
-function addOptions(name, pairs) {
-  for (const [value, text] of new Map(pairs)) filters.elements[name].add(new Option(text, value));
+function onInput({ target }) {
+  // A search is one step of the history, however many keys it took.
+  const replace = target === box && typing !== null && Math.abs(box.value.length - typing.length) === 1;
+  typing = target === box ? box.value : null;
+  const compare = target.name === "device" && !target.value ? { compare: [] } : {};
+  go(address({ [target.name]: target.value, open: [], more: [], ...compare }), { replace });
 }
 
-addOptions("device", data.columns.map(({ name, title }) => [name, title]));
-addOptions("torch", data.columns.map(({ torch }) => [torch, torch]));
-addOptions("suite", features.map(({ suite }) => [suite, suite]));
-addOptions("show", data.verdicts.filter((name) => name !== "unexpected failure").map((name) => [name, name]));
+function onClose() {
+  if (detail.open || shown.test < 0) return;
+  if (history.state?.isOurs) history.back();
+  else go(address({}), { replace: true });
+}
+
+function onReturn() {
+  typing = null;
+  show();
+  if (!detail.open && history.state?.focus) linkWith(history.state.focus)?.focus({ preventScroll: true });
+}
+
 filters.onsubmit = (event) => event.preventDefault();
-filters.oninput = ({ target }) => {
-  // A search is one step of the history, however many keys it took.
-  const replace = isTyping && target.name === "q";
-  isTyping = target.name === "q";
-  go(address({ [target.name]: target.value, open: [], feature: [], why: [], group: [] }), { replace });
-};
-filters.elements.q.onblur = () => (isTyping = false);
+filters.oninput = onInput;
+box.onblur = () => (typing = null);
 detail.addEventListener("click", ({ target }) => target === detail && detail.close());
-detail.onclose = () => {
-  if (detail.open || !shown.test) return;
-  if (history.state === "from the page") history.back();
-  else go(address({ open: [...matrix.querySelectorAll("[aria-expanded=true]")].map(({ dataset }) => dataset.row.slice(8)) }), { replace: true });
-};
-phone.onchange = show;
+detail.onclose = onClose;
 addEventListener("click", onClick);
 addEventListener("keydown", onKey);
-addEventListener("popstate", () => {
-  isTyping = false;
-  show();
-});
+addEventListener("popstate", onReturn);
+addEventListener("resize", () => room() !== shown.room && show());
 show();
+if (currentView().has("at")) focusOn(document.getElementById("totals"));

@@ -1,75 +1,67 @@
-// Which columns and tests a view asks for. A test is judged in each column by that column's own results.
-const lowerIds = data.ids.map((id) => id.toLowerCase());
-const lowerTexts = data.texts.map((text) => text.toLowerCase());
-const FILLERS = new Set("a an and does for in my of on the will with work works".split(" "));
-// So that "resuming training" finds "resume" and "Trainer".
-const stem = (word) => word.replace(/^([a-z]{4,}?)(ing|ers?|ed|es|e|s)$/, "$1");
+// Which runs and tests a view asks for.
+const SHOWS = {
+  unexpected: (row) => row.some(({ verdict }) => data.unexpected.includes(verdict)),
+  "known failure": (row) => row.some(({ known }) => known),
+  differences: (row) => new Set(row.map(({ standing }) => standing).filter(Boolean)).size > 1,
+};
 
-function wordTest(word) {
-  const inTexts = lowerTexts.map((text) => text.includes(word));
-  const inVerdicts = data.verdicts.map((verdict) => verdict.includes(word));
-  const anyText = inTexts.includes(true);
-  return (index, feature, cell) =>
-    lowerIds[index].includes(word) ||
-    feature.includes(word) ||
-    inVerdicts[cell[VERDICT]] ||
-    (anyText && cell.some((text, place) => place >= MESSAGES && inTexts[text]));
-}
-
-function cellTest(view) {
-  const [show, group, why] = ["show", "group", "why"].map((name) => view.get(name));
-  const shown = data.verdicts.map((name) => name === show || (show === "unexpected" && data.unexpected.includes(name)));
-  const hasReason = (cell) => ["stock", "patched"].some((mode, at) => why === `${mode} ${data.texts[cell[WHY + at]]}`);
-  return (cell) =>
-    (!show || (show === "failing" ? isFailing[cell[PATCHED]] : shown[cell[VERDICT]])) &&
-    (!group || data.groups[cell[GROUP]] === group) &&
-    (!why || hasReason(cell));
-}
-
-// A word that names a device chooses it, and is not looked for in any device's messages.
-function chooseColumns(view, words) {
-  const names = (word) => data.columns.some((column) => column.words.includes(word));
-  const named = words.filter(names);
-  const columns = data.columns.filter(
-    (column) =>
-      [column.name, null].includes(view.get("device")) &&
-      [column.torch, null].includes(view.get("torch")) &&
-      (!named.length || named.some((word) => column.words.includes(word))),
-  );
-  return [columns, words.filter((word) => !names(word))];
-}
-
-function search(view) {
-  const typed = (view.get("q") ?? "").toLowerCase().split(/\s+/);
-  const [columns, words] = chooseColumns(view, typed.filter((word) => word && !FILLERS.has(word)));
-  const [wordTests, isShown] = [words.map(stem).map(wordTest), cellTest(view)];
-  const found = columns.map(() => []);
-  const matches = [];
-  for (const feature of features.filter(({ suite }) => [suite, null].includes(view.get("suite")))) {
-    const [name, tests] = [feature.name.toLowerCase(), []];
-    for (let index = feature.start; index < feature.end; index++) {
-      columns.forEach(({ cells }, place) => {
-        const cell = cells[index];
-        if (!cell || !isShown(cell) || !wordTests.every((test) => test(index, name, cell))) return;
-        found[place].push(index);
-        if (tests.at(-1) !== index) tests.push(index);
-      });
-    }
-    if (tests.length) matches.push({ feature, tests });
+// Where no run fits a wish, the runs nearest to it are kept, and the wish is `unmet`.
+function runsAskedFor({ devices, wishes }) {
+  const unmet = [];
+  function narrowed(runs, about) {
+    const own = wishes.filter((wish) => wish.about === about);
+    unmet.push(...own.filter(({ fits }) => !runs.some(fits)).map(({ said }) => said));
+    const fitting = runs.filter((run) => own.some(({ fits }) => fits(run)));
+    return fitting.length ? fitting : runs;
   }
-  return { columns, matches, found };
+  const runsOf = (device) => data.runs.filter((run) => run.devices.includes(device));
+  const untested = devices.filter((device) => !runsOf(device).length);
+  const ofDevices = devices.filter((device) => !untested.includes(device)).flatMap((device) => narrowed(runsOf(device), device));
+  const others = new Set(wishes.map(({ about }) => about).filter((about) => !devices.includes(about)));
+  const runs = [...others].reduce(narrowed, data.runs.filter((run) => !devices.length || ofDevices.includes(run)));
+  return { runs, unmet, untested };
 }
 
-// For each mode: how many of these tests pass and fail in the column, and how many it has.
-function tally({ cells }, tests) {
-  return [CPU, STOCK, PATCHED].map((mode) => {
-    let [passed, failed, all] = [0, 0, 0];
-    for (const index of tests) {
-      if (!cells[index]) continue;
-      all++;
-      if (cells[index][mode] === PASS) passed++;
-      else if (isFailing[cells[index][mode]]) failed++;
-    }
-    return { passed, failed, all };
-  });
+// For an error message, or a fix's name. These follow from a test's outcome, so they never make a verdict.
+function testsThatSay(text, runs) {
+  const holds = new Set(data.texts.filter((said) => said.length >= text.length && said.toLowerCase().includes(text)));
+  const says = cells.map((cell) => [cell.stockSaid, cell.patchedSaid, cell.fixes, cell.known].some((said) => holds.has(said)));
+  return holds.size ? allTests.filter((test) => runs.some((run) => says[run.cells[test]])) : [];
+}
+
+function testsAskedFor(question, runs) {
+  const sets = question.terms.map(({ tests }) => new Set(tests));
+  const tests = question.unknown.length ? [] : allTests.filter((test) => sets.every((set) => set.has(test)));
+  // One word may be in any traceback.
+  const isQuotation = /\w\W+\w|_|[a-z](Error|Exception)/.test(question.typed);
+  const quoting = !tests.length && isQuotation ? testsThatSay(question.typed.toLowerCase(), runs) : [];
+  return quoting.length ? { tests: quoting, isQuoted: true } : { tests, isQuoted: false };
+}
+
+// `room` is how many runs fit side by side. The rows are those of the runs shown, and of no other.
+function search(view, room) {
+  const question = read(view.get("q") ?? "");
+  const asked = runsAskedFor(question);
+  const ids = [view.get("device"), view.get("compare")].filter(Boolean);
+  const chosen = [...new Set(ids.flatMap((id) => data.runs.filter((run) => run.id === id || run.name === id)))];
+  const isGone = ids.some((id) => !chosen.some((run) => run.id === id || run.name === id));
+  const isAtOdds = chosen.length > 0 && !chosen.some((run) => asked.runs.includes(run));
+  const candidates = isGone || isAtOdds ? [] : chosen.length ? chosen : asked.runs;
+  const { tests: matching, isQuoted } = testsAskedFor(question, candidates);
+
+  const has = (run) => matching.some((test) => cellOf(run, test).standing);
+  const ordered = candidates.length > room && !chosen.length ? [...candidates.filter(has), ...candidates.filter((run) => !has(run))] : candidates;
+  const runs = ordered.slice(0, Math.max(room, ids.length));
+  const [show, group, why] = ["show", "group", "why"].map((name) => view.get(name));
+  const isShown = Object.hasOwn(SHOWS, show) ? SHOWS[show] : (row) => !show || row.some(({ standing }) => standing === show);
+  const fits = (cell) => cell.standing && (!group || cell.group === group) && (!why || cell.why === why);
+  const inRuns = matching.filter((test) => runs.some((run) => fits(cellOf(run, test))));
+  const tests = inRuns.filter((test) => isShown(runs.map((run) => cellOf(run, test))));
+
+  const isByName = question.terms.some(({ kind }) => kind === "word" || kind === "name");
+  const isLoose = asked.unmet.length + asked.untested.length + question.checkpoint.length > 0;
+  const isProof = question.terms.every((term) => term.isProof !== false);
+  const isVerdict = isProof && !(isByName || isLoose || isQuoted || show || why);
+  const others = ordered.slice(runs.length);
+  return { question, ...asked, chosen, isGone, isAtOdds, runs, others, matching, inRuns, tests, isQuoted, isByName, isProof, isVerdict };
 }

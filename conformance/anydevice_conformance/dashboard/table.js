@@ -1,71 +1,70 @@
-// The answer in words, and the table under it.
-// Counting is cheap and drawing is not, so only so many rows are drawn until more are asked for.
-const PAGE = 100;
+// The table under the answer. Each test is in one row of each view, so the rows add up to the sentence.
 const matrix = document.getElementById("matrix");
-// How many rows are drawn of each open feature, and under "" how many features.
-const drawn = new Map();
+// Counting is cheap and drawing is not, so only so many rows are drawn until more are asked for.
+const PAGE = 60;
+const FEW = 30;
+const WORST_FIRST = ["failed", "mended", "not run", "passed", "excused", undefined];
 
-function answerFor(column, tests) {
-  const [, stock, patched] = tally(column, tests);
-  const figures = ({ passed, failed, all }) => `${number(passed)} pass, ${number(failed)} fail, ${number(all - passed - failed)} do not run`;
-  const seen = column.kind === "hardware" ? "Seen on real hardware." : "Not seen on real hardware.";
-  const words = tests.length ? `${number(tests.length)} tests. Patched: ${figures(patched)}. Stock: ${figures(stock)}. ${seen}` : "no test matches.";
-  return element("p", { class: tone(patched.passed, patched.failed) }, element("b", {}, labelOf(column)), `, torch ${column.torch}: ${words}`);
+const rowLink = (href, key, attributes, ...text) => element("a", { href, "data-row": key, ...attributes }, ...text);
+const row = (kind, name, values) => element("tr", { class: kind }, element("th", { class: "name", scope: "row" }, name), ...values);
+const noTest = () => element("td", { class: "quiet" }, "no test");
+
+function headRow(runs, by) {
+  const heading = (run) => element("th", { scope: "col" }, `${run.title} `, kindOf(run), element("small", {}, run.apart));
+  return element("tr", {}, element("th", { scope: "col", class: "name" }, by), ...runs.map(heading));
 }
 
-function headRows(columns) {
-  const heading = (column) =>
-    element("th", { colspan: 3, scope: "colgroup", class: "first" }, `${column.title} `, kindOf(column), element("small", {}, column.line));
-  const modes = () => MODES.map((mode, place) => element("th", { scope: "col", class: place ? "" : "first" }, mode));
-  const corner = element("th", { rowspan: 2, scope: "col", class: "name" }, "Passed, of all");
-  return [element("tr", {}, corner, ...columns.map(heading)), element("tr", {}, ...columns.flatMap(modes))];
-}
-
-function row(kind, name, cells) {
-  const values = cells.map(([text, style], place) => element("td", { class: place % 3 ? style : `${style} first` }, text));
-  return element("tr", { class: kind }, element("th", { class: "name", scope: "row" }, name), ...values);
-}
-
-function tallyRow(kind, name, columns, tests) {
-  const cell = ({ passed, failed, all }) => [all ? `${passed}/${all}` : "–", tone(passed, failed)];
-  return row(kind, name, columns.flatMap((column) => tally(column, tests).map(cell)));
-}
-
-function testRow(index, columns) {
-  const id = data.ids[index];
+function testRow(test, runs) {
+  const id = data.ids[test];
   const name = id.includes("::") ? id.slice(id.indexOf("::") + 2) : id;
-  const pieces = name.split(/(?<=[_:[-])/).flatMap((piece) => [piece, element("wbr", {})]);
-  const link = element("a", { href: address({ test: id }), "data-row": `test ${id}`, title: id }, ...pieces);
-  const statuses = columns.flatMap(({ cells }) => [CPU, STOCK, PATCHED].map((mode) => cells[index]?.[mode]));
-  return row("test", link, statuses.map((status) => [data.statuses[status] ?? "–", toneOf(status)]));
+  const pieces = name.split(/(?<=[_:-])|(?=\[)/).flatMap((piece) => [piece, element("wbr", {})]);
+  const cell = ({ standing }) => (standing ? element("td", {}, standingOf(standing)) : noTest());
+  return row("test", rowLink(address({ test: id }), `test ${id}`, { title: id }, ...pieces), runs.map((run) => cell(cellOf(run, test))));
 }
 
-// The first of the items, and a row that asks for more.
-function paged(key, items, rowsOf, columns) {
-  const count = drawn.get(key) ?? PAGE;
+// The first of the items, and a row that asks for more. The address names a list once for each time it grew.
+function paged(key, items, rowsOf, view, runs) {
+  const more = view.getAll("more");
+  const count = PAGE * (1 + 3 * more.filter((other) => other === key).length);
   const rows = items.slice(0, count).flatMap(rowsOf);
   if (count >= items.length) return rows;
-  const button = element("button", { "data-row": `more ${key}` }, `Show more (${number(items.length - count)} left)`);
-  button.onclick = () => {
-    const place = button.closest("tr").sectionRowIndex;
-    drawn.set(key, count + 2 * PAGE);
-    show();
-    matrix.querySelector(`tbody tr:nth-child(n + ${place + 1}) [data-row]`).focus();
-  };
-  return [...rows, row("more", button, columns.flatMap(() => MODES.map(() => ["", ""])))];
+  const link = rowLink(address({ more: [...more, key] }), `more ${key} ${count}`, {}, `Show more (${number(items.length - count)} left)`);
+  return [...rows, row("more", link, runs.map(() => element("td", {})))];
 }
 
-function drawTable({ columns, matches }, open) {
-  const featureRows = ({ feature: { key, name, suite }, tests }, place) => {
-    const toggled = open.includes(key) ? open.filter((other) => other !== key) : [...open, key];
-    const attributes = { href: address({ open: [...toggled, ""] }), "data-row": `feature ${key}`, "aria-expanded": open.includes(key) };
-    const rows = [tallyRow("feature", element("a", attributes, name), columns, tests)];
-    if (suite !== matches[place - 1]?.feature.suite) {
-      const ofSuite = matches.filter(({ feature }) => feature.suite === suite).flatMap((match) => match.tests);
-      rows.unshift(tallyRow("suite", element("span", {}, suite), columns, ofSuite));
-    }
-    return open.includes(key) ? [...rows, ...paged(key, tests, (index) => testRow(index, columns), columns)] : rows;
-  };
-  matrix.tHead.replaceChildren(...headRows(columns));
-  matrix.tBodies[0].replaceChildren(...paged("", matches, featureRows, columns));
+function groupsOf({ runs, tests, question }, view, by) {
+  const groups = data.views[by].names.map((name) => ({ name, tests: [], worst: WORST_FIRST.length }));
+  const ranks = new Map(tests.map((test) => [test, Math.min(...runs.map((run) => WORST_FIRST.indexOf(cellOf(run, test).standing)))]));
+  for (const test of tests.toSorted((one, other) => ranks.get(one) - ranks.get(other))) {
+    const group = groups[data.views[by].rowOf[test]];
+    group.tests.push(test);
+    group.worst = Math.min(group.worst, ranks.get(test));
+  }
+  if (by !== "task") groups.sort((one, other) => one.worst - other.worst);
+  // In the view of everything, a main task that was not tested says so.
+  const isEverything = by === "task" && !question.terms.length && !["show", "group", "why"].some((name) => view.has(name));
+  return groups.filter((group, place) => group.tests.length || (isEverything && place < data.mainTasks));
+}
+
+function drawTable(found, view) {
+  const { runs, tests, isVerdict } = found;
+  const by = Object.hasOwn(data.views, view.get("by")) ? view.get("by") : "task";
+  const tab = (name) => rowLink(address({ by: name, open: [], more: [] }), `by ${name}`, { "aria-current": name === by }, `By ${name}`);
+  document.getElementById("views").replaceChildren(...Object.keys(data.views).map(tab));
+  document.getElementById("rows").hidden = !tests.length;
+
+  const groups = tests.length ? groupsOf(found, view, by) : [];
+  const open = view.has("open") || tests.length > FEW ? view.getAll("open").filter(Boolean) : groups.map(({ name }) => name);
+  function groupRows({ name, tests }) {
+    if (!tests.length) return [row("group", element("span", {}, name), runs.map(noTest))];
+    const isOpen = open.includes(name);
+    const toggled = isOpen ? open.filter((other) => other !== name) : [...open, name];
+    const size = element("small", {}, testCount(tests.length));
+    const link = rowLink(address({ open: [...toggled, ""] }), `group ${name}`, { "aria-expanded": isOpen }, `${name} `, size);
+    const cell = (counts) => (sizeOf(counts) ? element("td", {}, isVerdict ? bar(counts) : "", ...countWords(counts)) : noTest());
+    const values = runs.map((run) => cell(tally(run, tests)));
+    return [row("group", link, values), ...(isOpen ? paged(name, tests, (test) => testRow(test, runs), view, runs) : [])];
+  }
+  matrix.tHead.replaceChildren(headRow(runs, by));
+  matrix.tBodies[0].replaceChildren(...paged("rows", groups, groupRows, view, runs));
 }

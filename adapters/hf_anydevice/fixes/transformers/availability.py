@@ -58,8 +58,9 @@ def hub_kernels(modeling: Any, backend: Backend, patch: Patcher) -> None:
 
 
 def _kernels_accepts(device_type: str) -> bool:
-    import kernels
     import torch
+
+    import kernels
 
     try:
         kernels.kernelize(torch.nn.Module(), device=device_type, mode=kernels.Mode.INFERENCE)
