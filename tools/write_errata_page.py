@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from hf_anydevice.errata.row import Erratum
+from hf_anydevice.errata.row import Erratum, When
 from hf_anydevice.errata.table import ERRATA
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "errata.md"
@@ -16,6 +16,7 @@ BACKENDS = {
     "vulkan": ("torchvulkan", ""),
     "ocl": ("pytorch_ocl", ""),
 }
+MOMENTS = {When.FIRST_USE: "start", When.FIRST_CALL: "call", When.FIRST_TRIGGER: "trigger"}
 HEADER = "| Erratum | Fault | Way round | Reported on | Probe |\n| --- | --- | --- | --- | --- |\n"
 
 
@@ -48,7 +49,7 @@ def in_words(name: str, bounds: str) -> str:
 def probe(erratum: Erratum) -> str:
     if erratum.probe is None:
         return "none"
-    return erratum.when.value + (", unless reported" if erratum.trusts_reports else "")
+    return MOMENTS[erratum.when] + (", unless reported" if erratum.trusts_reports else "")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Installs the package that docs/adding-a-backend.md shows."""
+"""Installs the package that docs/opencl-vulkan.md shows."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 
 from interpreters import run, run_code
 
-PAGE = Path(__file__).parents[2] / "docs" / "adding-a-backend.md"
+PAGE = Path(__file__).parents[2] / "docs" / "opencl-vulkan.md"
 RUNTIME = """
 import types, torch
 torch.utils.rename_privateuse1_backend("acme")
