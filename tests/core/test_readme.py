@@ -95,7 +95,7 @@ CLAIMS = {
     ],
     "on a CPU or NVIDIA machine it changes nothing": [
         ours("core/test_contract.py::test_nothing_is_replaced_without_a_device"),
-        ours("generic/test_choice.py::test_an_idle_plugin_takes_nothing_from_an_nvidia_card"),
+        ours("generic/test_choice.py::test_an_nvidia_card_gets_no_fix"),
     ],
     "The releases under test": [ours("core/test_readme.py::test_the_releases_are_those_under_test")],
     "tries distilgpt2 with and without the fixes": [

@@ -44,6 +44,19 @@ def test_a_named_plugin_is_imported_without_starting_its_driver(vulkan):
     assert (finished.stdout, notices(finished)) == ("True\n", [])
 
 
+def test_an_nvidia_card_gets_no_fix():
+    code = """
+        import hf_anydevice
+        hf_anydevice.deactivate()
+        import torch
+        from hf_anydevice import backends
+        torch.version.hip = backends._found_for = None  # the simulated card now passes for NVIDIA's
+        hf_anydevice.activate()
+        print(hf_anydevice.device().type, {str(status.state) for status in hf_anydevice.status()})
+    """
+    assert run_code(code, simulate="rocm").stdout == "cuda {'not needed'}\n"
+
+
 def test_an_idle_plugin_takes_nothing_from_an_nvidia_card(vulkan, tmp_path):
     code = """
         import torch
