@@ -19,7 +19,7 @@ def test_trl_peft_and_our_own_package_work(tmp_path):
 
 def test_doctor_finds_no_problem():
     report = json.loads(run("-m", "hf_anydevice.cli", "doctor", "--json", simulate=CARD).stdout)
-    assert report["device"]
+    assert "cuda" in report["facts"]["device"]
 
 
 @pytest.mark.parametrize("profile", [CARD, "mps,distributed=0"])
