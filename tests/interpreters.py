@@ -10,6 +10,8 @@ import textwrap
 def environment(simulate=None, **variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_ANYDEVICE")}
     chosen = {"HF_ANYDEVICE_SIMULATE": simulate} if simulate else {}
+    if simulate:
+        chosen["HF_ANYDEVICE_KERNELS"] = "0"  # each would cost a compile, and tests/kernels asks for them
     if simulate and simulate.startswith("rocm"):
         chosen["USE_HUB_KERNELS"] = "0"  # no simulated card could run AMD's Hub kernels
     return {**inherited, "OMP_NUM_THREADS": "1", **chosen, **variables}

@@ -27,6 +27,14 @@ def keeps_weights_packed(default: bool) -> bool:
     return _switch("HF_ANYDEVICE_PACKED", default)
 
 
+def wants_our_kernels() -> bool | None:
+    """None leaves it to their trials."""
+    value = _read("HF_ANYDEVICE_KERNELS")
+    if value and value not in _ON + _OFF:
+        warn_once(f"HF_ANYDEVICE_KERNELS takes 1 or 0, not {value!r}. Going on without it.")
+    return value in _ON if value in _ON + _OFF else None
+
+
 def chosen_device() -> str:
     return _read("HF_ANYDEVICE_DEVICE")
 

@@ -66,6 +66,8 @@ def share(options: argparse.Namespace) -> int:
     [(cached, result)] = runner.run(wanted, printing.new_console(stderr=True)).items()
     if _exit_status([result], wanted.deadline) != _INTERRUPTED:
         result.errata = targets.errata(result.device)
+        result.kernels = targets.kernels(result.device)
+        result.decoding = targets.decoding(result.device)
     path = options.out / f"hf-anydevice-{cached.name}"
     results.write(result, path)
     cached.unlink()

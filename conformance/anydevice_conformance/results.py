@@ -162,6 +162,31 @@ class Environment(msgspec.Struct):
     packages: dict[str, str]
 
 
+class Rungs(msgspec.Struct):
+    """What decodes one packed format, and the verdict on each kernel that was tried."""
+
+    rung: str
+    verdicts: dict[str, str]
+
+
+class Decoder(msgspec.Struct, omit_defaults=True):
+    weights: str
+    weight_bytes: int = 0
+    tokens_per_second: float | None = None
+    share_of_bandwidth: float | None = None
+    rung: str = ""
+    limit: str = ""
+    error: str = ""
+
+
+class Decoding(msgspec.Struct):
+    """What `hf-anydevice bench --task packed` measures."""
+
+    model: str
+    bandwidth: float | None
+    decoders: list[Decoder]
+
+
 class Result(msgspec.Struct, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
@@ -172,6 +197,9 @@ class Result(msgspec.Struct, kw_only=True):
     notes: list[str] = []
     # What the probes found, by the erratum's name. Only `conformance share` asks, and older files lack it.
     errata: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
+    # The same holds for the kernels' trials, by packed format, and for the speed of decoding.
+    kernels: dict[str, Rungs] | msgspec.UnsetType = msgspec.UNSET
+    decoding: Decoding | msgspec.UnsetType = msgspec.UNSET
     tests: list[Test]
 
     def verdicts(self) -> collections.Counter[Verdict]:

@@ -57,6 +57,8 @@ def test_share_leaves_one_file_in_the_time_given(tmp_path):
         "worked round",
         "absent",
     )
+    assert result.kernels["Q4_K"].rung == "plain torch"
+    assert [decoder.tokens_per_second > 0 for decoder in result.decoding.decoders] == [True, True]
     assert str(Path.home()) not in path.read_text()
 
 

@@ -21,6 +21,7 @@ import hf_anydevice
 from anydevice_conformance.suites.fixes import _checkpoints, _tiny
 from anydevice_conformance.suites.fixes._quantizers import awq, compressed_tensors, float8, gptq, mlx
 from anydevice_conformance.suites.fixes.conftest import fresh_accelerate  # noqa: F401
+from hf_anydevice import backends
 from hf_anydevice.memory.packed import ggml, layers
 
 DEVICE = hf_anydevice.device()
@@ -448,9 +449,12 @@ def test_autocast_and_the_compiler_give_the_expanded_models_logits(tmp_path):
 def test_nothing_expanded_is_kept_for_the_backward_pass(tmp_path):
     layer = load(gptq(build(hidden_size=256, intermediate_size=1024), tmp_path)).get_submodule(DOWN)
     inputs, kept = torch.randn(2, 1024, device=DEVICE, requires_grad=True), []
-    with _tiny.LargestTensor() as largest, torch.autograd.graph.saved_tensors_hooks(kept.append, id):
+    backend = backends.current()
+    backend.reset_peak_memory()
+    before = backend.allocated_memory()
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, id):
         layer(inputs).sum().backward()
-    assert not kept and largest.elements <= 256 * 1024 / 8
+    assert not kept and backend.peak_memory() - before < 256 * 1024 * 4 / 2
 
 
 def test_a_device_map_counts_the_packed_size_and_can_offload(tmp_path):

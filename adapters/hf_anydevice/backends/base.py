@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._releases import is_older
+from . import probes
 
 _HAS_GQA = not is_older("torch", "2.5")
 
@@ -139,6 +140,10 @@ class Backend:
         key = "Sparse" + torch._C._dispatch_key_for_device(self.device_type)
         registered = torch._C._dispatch_get_registrations_for_dispatch_key(key)
         return all(f"aten::{name}" in registered for name in ("_coalesce", *operators))
+
+    def kernel_language(self) -> Literal["Metal", "Triton"] | None:
+        """In which of the languages of our kernels it can be programmed on this machine."""
+        return "Triton" if probes.runs_triton(self.device_type) else None
 
     def has_fp8_hardware(self) -> bool:
         return False

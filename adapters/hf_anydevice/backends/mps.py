@@ -89,6 +89,9 @@ class Mps(Backend):
             return "it needs macOS 14 or later"
         return None
 
+    def kernel_language(self) -> Literal["Metal"] | None:
+        return "Metal" if hasattr(torch.mps, "compile_shader") else None
+
     def float64(self) -> Literal["refused"]:
         return "refused"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Literal, TypeVar
@@ -85,6 +86,16 @@ def compiles(device: torch.device) -> bool:
     except Exception:  # each missing compiler, header or backend fails in its own way
         return False
     return True
+
+
+@functools.cache
+def runs_triton(device_type: str) -> bool:
+    """Whether Triton is installed, and its runtime finds this kind of device."""
+    try:
+        target = importlib.import_module("triton.runtime").driver.active.get_current_target().backend
+    except Exception:  # each vendor's build fails in its own way where it finds no device
+        return False
+    return device_type == {"hip": "cuda"}.get(target, target)
 
 
 def autocast_dtypes(device: torch.device) -> list[torch.dtype]:

@@ -16,7 +16,8 @@ from ..diagnose.bench import display
 from ..diagnose.bench.results import Plan
 from ._arguments import require, whole_number
 
-_TASKS = {"train": "train", "generate": "generate"}
+_MODEL = "distilbert/distilgpt2"
+_TASKS = {name: name for name in ("train", "generate", "packed")}
 _DTYPES = {name: name for name in ("float32", "float16", "bfloat16")}
 _SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _LARGEST_BATCH, _LONGEST = 4096, 131072
@@ -29,12 +30,13 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("bench", help="time the device against the CPU, with the fixes on and off")
     parser.add_argument(
         "--model",
-        default="distilbert/distilgpt2",
         metavar="NAME",
-        help="a language model on the Hub, or its folder (default: %(default)s)",
+        help=f"a language model on the Hub, or its folder (default: {_MODEL})",
     )
     parser.add_argument(
-        "--task", type=_list_of(_one_of(_TASKS)), default=list(_TASKS), help="default: train,generate"
+        "--task",
+        type=_list_of(_one_of(_TASKS)),
+        help="train, generate, or packed, which downloads nothing (default: all; with --model, not packed)",
     )
     parser.add_argument(
         "--batch-size", type=_list_of(whole_number(1, _LARGEST_BATCH)), metavar="N,N", help="default: 1,4,16"
@@ -55,9 +57,9 @@ def _run(options: argparse.Namespace) -> int:
     require("torch", "transformers")
     batch_sizes, dtypes, length = _DEFAULTS_IF_SIMULATED if is_simulated() else _DEFAULTS
     batch_sizes = sorted(options.batch_size or batch_sizes)
-    plan = Plan(
-        options.model.strip(), options.task, batch_sizes, options.dtype or dtypes, options.length or length
-    )
+    model = _MODEL if options.model is None else options.model.strip()
+    tasks = options.task or (list(_TASKS) if options.model is None else ["train", "generate"])
+    plan = Plan(model, tasks, batch_sizes, options.dtype or dtypes, options.length or length)
     with contextlib.redirect_stdout(sys.stderr):  # a library that prints must not spoil the JSON
         from ..diagnose.bench import runner
 
@@ -66,7 +68,7 @@ def _run(options: argparse.Namespace) -> int:
         print(json.dumps(display.as_json(run), indent=2))
     else:
         display.show(run, Console())
-    return 130 if was_interrupted else int(any(measurement.error for measurement in run.measurements))
+    return 130 if was_interrupted else int(run.has_errors)
 
 
 def _list_of(read: Callable[[str], Any]) -> Callable[[str], Sequence[Any]]:

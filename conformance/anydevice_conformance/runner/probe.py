@@ -1,10 +1,12 @@
-"""A child process that prints which device it finds, or its errata, so that the runner needs no torch."""
+"""A child process that prints which device it finds, or facts about it, so that the runner needs no torch."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -52,7 +54,35 @@ def _errata() -> dict[str, str]:
     return {erratum.name: state.value for erratum, state in states.items()}
 
 
+def _kernels() -> dict[str, Any]:
+    import torch  # noqa: F401
+
+    from hf_anydevice import backends
+    from hf_anydevice.diagnose.kernels import survey
+
+    backend = backends.for_device(device := hf_anydevice.device())
+    return dict(survey(backend, device)) if backend else {}
+
+
+def _decoding() -> dict[str, Any] | None:
+    import torch  # noqa: F401
+
+    from hf_anydevice import backends
+    from hf_anydevice.diagnose.bench import decoding, display
+    from hf_anydevice.diagnose.privacy import public_text
+
+    backend = backends.for_device(device := hf_anydevice.device())
+    if backend is None or backend.is_software_renderer():
+        return None
+    found = display.decoding_as_json(decoding.measure(backend, device))
+    for decoder in found["decoders"]:
+        decoder["error"] = public_text(decoder["error"])  # the only text that is not our own
+    return found
+
+
+_QUESTIONS: dict[str, Callable[[], Any]] = {"errata": _errata, "kernels": _kernels, "decoding": _decoding}
+
 if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):
-        found = _errata() if "errata" in sys.argv else _find()
+        found = _QUESTIONS[sys.argv[1]]() if sys.argv[1:] else _find()
     print(f"\n{msgspec.json.encode(found).decode()}")

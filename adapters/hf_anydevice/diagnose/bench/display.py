@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .results import Measurement, Plan, Verdict, baseline_for, verdicts
+from .results import Decoding, Measurement, Plan, Verdict, baseline_for, verdicts
 
 _TASK_NAMES = {"train": "Training", "generate": "Generation"}
 _BAR_WIDTH = 8
@@ -27,6 +27,12 @@ class Run:
     cpu_threads: int
     versions: dict[str, str]
     measurements: Sequence[Measurement]
+    decoding: Decoding | None = None
+
+    @property
+    def has_errors(self) -> bool:
+        decoders = self.decoding.decoders if self.decoding else ()
+        return any(one.error for one in self.measurements) or any(one.error for one in decoders)
 
     @property
     def verdicts(self) -> list[Verdict]:
@@ -35,7 +41,8 @@ class Run:
     @property
     def caveat(self) -> str:
         if self.is_simulated:
-            return f"The {self.device} device is simulated on the CPU: these times mean nothing."
+            shares = ", and nor do the shares of bandwidth" if self.decoding else ""
+            return f"The {self.device} device is simulated on the CPU: these times mean nothing{shares}."
         if self.device == "cpu":
             return "No device was found, so only the CPU was measured. `hf-anydevice doctor` may say why."
         return ""
@@ -61,6 +68,18 @@ def as_json(run: Run) -> dict[str, Any]:
             for measurement in run.measurements
         ],
         "verdicts": [dataclasses.asdict(verdict) for verdict in run.verdicts],
+        "decoding": run.decoding and decoding_as_json(run.decoding),
+    }
+
+
+def decoding_as_json(decoding: Decoding) -> dict[str, Any]:
+    return {
+        "model": decoding.model,
+        "bandwidth": decoding.bandwidth,
+        "decoders": [
+            dataclasses.asdict(decoder) | {"share_of_bandwidth": decoding.share_of_bandwidth(decoder)}
+            for decoder in decoding.decoders
+        ],
     }
 
 
@@ -78,9 +97,9 @@ def _figures(measurement: Measurement) -> dict[str, Any]:
 
 def show(run: Run, console: Console) -> None:
     against = "" if run.device == "cpu" else f"{run.device_name} against "
-    console.print(
-        Text(f"{run.plan.model}, {run.plan.length} tokens: {against}CPU (threads: {run.cpu_threads})")
-    )
+    if run.measurements:
+        heading = f"{run.plan.model}, {run.plan.length} tokens: {against}CPU (threads: {run.cpu_threads})"
+        console.print(Text(heading))
     for task, group in itertools.groupby(run.measurements, key=lambda measurement: measurement.case.task):
         measurements = list(group)
         console.print(Text(f"\n{_TASK_NAMES[task]}", "bold"))
@@ -91,8 +110,27 @@ def show(run: Run, console: Console) -> None:
         for verdict in run.verdicts:
             if verdict.task == task:
                 console.print(Text(_sentence(verdict, run.device)))
+    if run.decoding:
+        _show_decoding(run.decoding, run.device_name, console)
     if run.caveat:
         console.print(Text(f"\n{run.caveat}", "bold yellow"))
+
+
+def _show_decoding(decoding: Decoding, device_name: str, console: Console) -> None:
+    console.print(Text(f"\nDecoding on {device_name}: {decoding.model}, with random weights", "bold"))
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
+    for heading in ("Weights", "MiB", "Tokens/s", "Of bandwidth", "Kernels"):
+        table.add_column(heading, justify="left" if heading in ("Weights", "Kernels") else "right")
+    for decoder in decoding.decoders:
+        if decoder.tokens_per_second is None:
+            table.add_row(decoder.weights, "-", "-", "-", Text(decoder.limit or decoder.error, "yellow"))
+            continue
+        share = decoding.share_of_bandwidth(decoder)
+        figures = f"{decoder.weight_bytes / 2**20:,.0f}", f"{decoder.tokens_per_second:,.1f}"
+        table.add_row(decoder.weights, *figures, "-" if share is None else f"{share:.0%}", decoder.rung)
+    console.print(table)
+    if decoding.bandwidth:
+        console.print(Text(f"A copy within the device's memory moves {decoding.bandwidth / 1e9:,.0f} GB/s."))
 
 
 def _chart(measurements: Sequence[Measurement], block: str) -> Table:

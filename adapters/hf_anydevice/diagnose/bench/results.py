@@ -61,6 +61,33 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Decoder:
+    """One model's speed at one token after another."""
+
+    weights: str
+    weight_bytes: int = 0
+    tokens_per_second: float | None = None
+    # What multiplies by packed weights.
+    rung: str = ""
+    limit: str = ""
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    model: str
+    # Measured by copying, in bytes a second.
+    bandwidth: float | None
+    decoders: tuple[Decoder, ...]
+
+    def share_of_bandwidth(self, decoder: Decoder) -> float | None:
+        """A token reads every weight once."""
+        if self.bandwidth is None or decoder.tokens_per_second is None:
+            return None
+        return decoder.weight_bytes * decoder.tokens_per_second / self.bandwidth
+
+
+@dataclass(frozen=True)
 class Verdict:
     task: str
     dtype: str

@@ -21,7 +21,7 @@ from ... import backends
 from ..._messages import UsageError
 from .._devices import name_of, synchronize
 from .._simulation import is_simulated
-from . import workloads
+from . import decoding, workloads
 from .display import Run
 from .memory import TensorPeak
 from .results import OUT_OF_MEMORY, Case, Measurement, Plan
@@ -36,29 +36,40 @@ def run(plan: Plan) -> tuple[Run, bool]:
     """Also returns whether Ctrl-C cut the run short. What was measured until then is kept."""
     transformers.logging.set_verbosity_error()
     device = hf_anydevice.device()
-    model = workloads.load(plan)
-    cases = cases_for(plan, model, device)
+    backend, has_model = backends.for_device(device), set(plan.tasks) != {"packed"}
+    if backend is None and not has_model:
+        raise UsageError(
+            f"weights stay packed only on the devices that this package serves, and this is {device}. "
+            "`hf-anydevice doctor` may say why."
+        )
+    model = workloads.load(plan) if has_model else None
+    cases = cases_for(plan, model, device) if has_model else []
+    decodes = backend is not None and "packed" in plan.tasks
     results = measure_all(model, cases, plan.length)
-    measurements = []
+    measurements, decoded = [], None
     console = Console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
     # The bar is redrawn only between cases, because a drawing thread would take time from the steps.
     progress = Progress(*columns, console=console, transient=True, auto_refresh=False)
     with contextlib.suppress(KeyboardInterrupt), progress:
-        bar = progress.add_task("", total=len(cases))
+        bar = progress.add_task("", total=len(cases) + decodes)
         for done, case in enumerate(cases):
             label = f"{case.task}, batch size {case.batch_size}, {case.device} {case.dtype}"
             progress.update(bar, completed=done, description=label, refresh=True)
             if not console.is_terminal:
                 console.print(f"{done + 1}/{len(cases)} {label}", highlight=False)
             measurements.append(next(results))
+        if backend is not None and decodes:
+            progress.update(bar, completed=len(cases), description="packed weights", refresh=True)
+            decoded = decoding.measure(backend, device)
     versions = {module.__name__: str(module.__version__) for module in (torch, transformers, hf_anydevice)}
     machine = str(device), name_of(device), is_simulated(), torch.get_num_threads()
-    return Run(plan, *machine, versions, measurements), len(measurements) < len(cases)
+    was_interrupted = len(measurements) < len(cases) or (decodes and decoded is None)
+    return Run(plan, *machine, versions, measurements, decoded), was_interrupted
 
 
 def cases_for(plan: Plan, model: Any, device: torch.device) -> list[Case]:
-    tasks = [task for task in plan.tasks if task == "train" or _generates(model)]
+    tasks = [task for task in plan.tasks if task == "train" or (task == "generate" and _generates(model))]
     if not tasks:
         raise UsageError(f"{plan.model} is an encoder, and cannot generate. Use --task train.")
     # Most CPUs emulate half precision, so a baseline in it would flatter the device.

@@ -37,7 +37,8 @@ def load(plan: Plan) -> Any:
     except Exception as error:  # the Hub client, safetensors and each model raise their own kinds
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise UsageError(
-            f"cannot load {plan.model!r}: {reason}. --model takes a name on the Hub, or a folder."
+            f"cannot load {plan.model!r}: {reason}. --model takes a name on the Hub, or a folder. "
+            "`--task packed` needs no model."
         ) from None
 
 

@@ -12,7 +12,7 @@ from ... import __version__
 from .._simulation import is_simulated
 from ..privacy import public_text
 from . import powershell
-from .checks import Evidence, amd, apple, cambricon, outcome, portable, settings
+from .checks import Evidence, amd, apple, cambricon, kernels, outcome, portable, settings
 from .checks.amd_cards import cards_of
 from .finding import Finding
 from .machine import Machine
@@ -21,12 +21,13 @@ from .trial import Trial, run_trial
 
 __all__ = ["Machine", "Report", "examine"]
 
-# `outcome` comes last, because a failure on the device is often only a symptom of an earlier finding.
-_CHECKS = (settings, apple, amd, cambricon, portable, outcome)
+# `outcome` comes late, because a failure on the device is often only a symptom of an earlier finding.
+_CHECKS = (settings, apple, amd, cambricon, portable, outcome, kernels)
 _PACKAGES = ("transformers", "accelerate", "torch_mlu", "torchvulkan", "pytorch_ocl")
 # Only these variables are shown, because they bear on the device.
 _SHOWN_VARIABLES = re.compile(
-    r"HF_ANYDEVICE(_DEVICE|_ON_CPU|_PACKED|_REDIRECT|_SIMULATE|_SKIP)?|(CN|CUDA|HIP|MLU|ROCR)_VISIBLE_DEVICES"
+    r"HF_ANYDEVICE(_DEVICE|_KERNELS|_ON_CPU|_PACKED|_REDIRECT|_SIMULATE|_SKIP)?"
+    r"|(CN|CUDA|HIP|MLU|ROCR)_VISIBLE_DEVICES"
     r"|HSA_(OVERRIDE_GFX_VERSION(_\d+)?|ENABLE_DXG_DETECTION)|TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
     r"|PYTORCH_(ENABLE_MPS_FALLBACK|MPS_(HIGH|LOW)_WATERMARK_RATIO|(CUDA_|HIP_|MLU_)?ALLOC_CONF)"
     r"|ENABLE_FALLBACK_TO_CPU|GPU_DEVICE_ORDINAL|NEUWARE_HOME|VK_DRIVER_FILES|VK_ICD_FILENAMES|OCL_ICD_VENDORS"

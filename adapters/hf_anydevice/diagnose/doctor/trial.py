@@ -18,7 +18,7 @@ from .machine import Machine
 # Starts each line that the child means for us: libraries print to the same stream.
 MARK = "hf-anydevice-trial:"
 IMPORT, DEVICE, COMPUTE, FIXES = "importing torch", "opening the device", "computing", "applying the fixes"
-KERNELS = "probing for errata"
+KERNELS, LADDER = "probing for errata", "trying the kernels for packed weights"
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.trial_steps import main; main()"
 # The trial leaves no driver's cache behind, stays off the network, and sees the device under its own name.
@@ -57,6 +57,9 @@ class Trial:
     errata_count: int = 0
     errata: dict[str, str] = field(default_factory=dict)
     errata_off: list[str] = field(default_factory=list)
+    # The language of our kernels here, and for each packed format its "rung" and the trials' "verdicts".
+    kernel_language: str = ""
+    kernels: dict[str, dict[str, Any]] = field(default_factory=dict)
     fixes: list[dict[str, str]] = field(default_factory=list)
 
     @property

@@ -14,7 +14,7 @@ import hf_anydevice
 
 from ... import _releases, _variables
 from ..._messages import UsageError
-from .trial import COMPUTE, DEVICE, FIXES, IMPORT, KERNELS, MARK
+from .trial import COMPUTE, DEVICE, FIXES, IMPORT, KERNELS, LADDER, MARK
 
 _LONGEST_MESSAGE = 400
 
@@ -24,9 +24,9 @@ def main() -> None:
     _report(untested=_releases.untested())
     failures: dict[str, str] = {}
     steps = {IMPORT: _import_torch, DEVICE: _open_device, COMPUTE: _compute, FIXES: _apply_fixes}
-    steps[KERNELS] = _try_errata  # last, since a faulty kernel may end the process
+    steps |= {KERNELS: _try_errata, LADDER: _try_kernels}  # last, since a faulty kernel may end the process
     for name, step in steps.items():
-        if IMPORT in failures or (name in (COMPUTE, KERNELS) and failures.keys() & {DEVICE, COMPUTE}):
+        if IMPORT in failures or (name in (COMPUTE, KERNELS, LADDER) and failures.keys() & {DEVICE, COMPUTE}):
             continue
         _report(last_step=name)
         try:
@@ -110,6 +110,20 @@ def _try_errata() -> None:
         errata=present,
         errata_off=[name for name in present if name in skipped or not are_on],
     )
+
+
+def _try_kernels() -> None:
+    from ... import backends
+    from ..kernels import survey
+
+    device = hf_anydevice.device()
+    if (backend := backends.for_device(device)) is None or not _variables.fixes_are_on():
+        return
+    _report(kernel_language=backend.kernel_language() or "")
+    found = {}
+    for name, choice in survey(backend, device):
+        found[name] = choice
+        _report(kernels=found)
 
 
 def _apply_fixes() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING, Any
 
+from ... import _variables
 from ..._messages import warn_once
 from ...patching import NotNeeded, Original, Patcher, fix
 from .._conditions import NOT_CUDA, POSES_AS_CUDA
@@ -98,6 +99,30 @@ def bitsandbytes_uncompiled(operators: Any, backend: Backend, patch: Patcher) ->
         wrapper = _uncompiled.expanding_in_pieces if is_expanding else _uncompiled.plain_unless_compilable
         if name in vars(operators):  # releases differ in which they have
             patch.around(operators, name)(wrapper(backend))
+
+
+@fix(
+    "bitsandbytes-decoding",
+    "bitsandbytes",
+    symptom="Where bitsandbytes has no kernel, each NF4 layer is expanded for each token. "
+    "With HF_ANYDEVICE_KERNELS=1 ours reads it packed.",
+    upstream=f"{_SOURCE}/backends/default/ops.py",
+    prevents="slowness",
+    releases={"bitsandbytes": ">=0.50"},
+)
+def bitsandbytes_decoding(library: Any, backend: Backend, patch: Patcher) -> None:
+    """Only on request, since stock works, and our kernels round differently."""
+    import torch
+
+    @patch.around(library, "matmul_4bit")
+    def product(original: Original, inputs: Any, codes: Any, state: Any, **options: Any) -> Any:
+        is_asked_for = not torch.compiler.is_compiling() and _variables.wants_our_kernels()
+        if is_asked_for and state is not None and options.get("out") is None:
+            from . import _decoding
+
+            if (result := _decoding.product(inputs, codes, state, options.get("bias"), backend)) is not None:
+                return result
+        return original(inputs, codes, state, **options)
 
 
 @fix(

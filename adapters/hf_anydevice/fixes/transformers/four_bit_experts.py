@@ -69,7 +69,7 @@ def four_bit_experts(modeling: Any, backend: Backend, patch: Patcher) -> None:
         if experts.install():
             serve_packed_models(modeling, patch)
             warn_once(
-                "the experts are quantized to 4 bits too, and expanded one at a time as they are used. "
+                "the experts are quantized to 4 bits too. "
                 "To keep them whole, as transformers does, set HF_ANYDEVICE_PACKED=0."
             )
         return result

@@ -49,7 +49,9 @@ def product(
     return result
 
 
-def expand(encoding: Encoding, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
+def expand(encoding: Encoding, parts: Parts, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
+    if isinstance(rows, Tensor):
+        return look_up(encoding, parts, rows, dtype)
     planned = _planned(encoding, parts, may_be_stack=False)
     start, stop, step = rows.indices(encoding.rows)
     if step != 1:

@@ -34,6 +34,10 @@ class Format:
         """None for a format that no kernel reads."""
         return None
 
+    def reads(self, role: str) -> bool:
+        """False for a part that is kept only to be saved again."""
+        return True
+
 
 @dataclass(frozen=True)
 class Floats(Format):
@@ -107,6 +111,9 @@ class Gptq(Format):
     def encoding(self) -> Encoding:
         shape = self.rows, self.columns, self.bits, (1, self.group_size)
         return Encoding("gptq", *shape, zero=self.zero_bias, has_ordered_groups=not self.is_reordered)
+
+    def reads(self, role: str) -> bool:
+        return role != "groups" or self.is_reordered
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from .files import Block, Entry, Stored
 from .formats import Format, Parts, Rows
 
 # The values that share a scale, and with double quantization the scales that share one in turn.
-_BLOCK, _BLOCK_OF_SCALES = 64, 256
+BLOCK, BLOCK_OF_SCALES = 64, 256
 
 
 @dataclass(frozen=True)
@@ -28,23 +29,26 @@ class FourBits(Format):
         start, stop = rows.start * self.columns, rows.stop * self.columns
         operators, scales = torch.ops.bitsandbytes, parts["scales"]
         if self.has_packed_scales:
-            nested = parts["scale_scales"], parts["scale_table"], _BLOCK_OF_SCALES
+            nested = parts["scale_scales"], parts["scale_table"], BLOCK_OF_SCALES
             scales = operators.dequantize_blockwise(scales, *nested, torch.float32) + parts["scale_offset"]
         codes = parts["codes"][start // 2 : stop // 2]
-        scales = scales[start // _BLOCK : math.ceil(stop / _BLOCK)]
+        scales = scales[start // BLOCK : math.ceil(stop / BLOCK)]
         values = operators.dequantize_4bit(
-            codes, scales, _BLOCK, self.quant_type, [stop - start], torch.float32
+            codes, scales, BLOCK, self.quant_type, [stop - start], torch.float32
         )
         return values.view(-1, self.columns)
 
     def encoding(self) -> Encoding | None:
-        return Encoding("nf4", self.rows, self.columns, 4, (1, _BLOCK)) if self.quant_type == "nf4" else None
+        return Encoding("nf4", self.rows, self.columns, 4, (1, BLOCK)) if self.quant_type == "nf4" else None
 
     def quantize(self, matrix: Tensor) -> Parts:
         from bitsandbytes.functional import quantize_4bit
 
-        options = {"blocksize": _BLOCK, "compress_statistics": self.has_packed_scales}
-        codes, state = quantize_4bit(matrix.contiguous(), quant_type=self.quant_type, **options)
+        options = {"blocksize": BLOCK, "compress_statistics": self.has_packed_scales}
+        return self.parts_of(*quantize_4bit(matrix.contiguous(), quant_type=self.quant_type, **options))
+
+    def parts_of(self, codes: Tensor, state: Any) -> Parts:
+        """`state` is bitsandbytes' QuantState."""
         parts = {"codes": codes, "scales": state.absmax}
         if self.has_packed_scales:
             nested = state.state2
@@ -54,13 +58,13 @@ class FourBits(Format):
     def layout(self) -> dict[str, tuple[int, torch.dtype]]:
         """The length and the type of each of the parts that `quantize` gives."""
         size = self.rows * self.columns
-        codes, blocks = (size // 2, torch.uint8), math.ceil(size / _BLOCK)
+        codes, blocks = (size // 2, torch.uint8), math.ceil(size / BLOCK)
         if not self.has_packed_scales:
             return {"codes": codes, "scales": (blocks, torch.float32)}
         return {
             "codes": codes,
             "scales": (blocks, torch.uint8),
-            "scale_scales": (math.ceil(blocks / _BLOCK_OF_SCALES), torch.float32),
+            "scale_scales": (math.ceil(blocks / BLOCK_OF_SCALES), torch.float32),
             "scale_table": (256, torch.float32),
             "scale_offset": (1, torch.float32),
         }

@@ -18,7 +18,9 @@ from torch import Tensor
 from torch.nn import Embedding, Linear, Module, Parameter
 
 from ..._messages import warn_once
+from .bands import are_few
 from .matrix import Matrix
+from .product import linear
 
 SUFFIX = "_packed"
 
@@ -30,11 +32,13 @@ class Packed(Module):
     packed_names: tuple[str, ...]
 
     def matrix(self, name: str) -> Matrix:
-        return getattr(self, name + SUFFIX)
+        """`getattr` would take two calls of Python, for each layer and token."""
+        matrix: Any = self._modules.get(name + SUFFIX)
+        return getattr(self, name + SUFFIX) if matrix is None else matrix
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         for name in self.packed_names:
-            if self.matrix(name).expanded is not None:  # by a layer that is tied to this one
+            if self.matrix(name)._parameters["expanded"] is not None:  # by a layer that is tied to this one
                 unpack(self)
                 return type(self).forward(self, *arguments, **options)
             if self.training and torch.is_grad_enabled() and self.matrix(name).sample.requires_grad:
@@ -82,8 +86,9 @@ class Packed(Module):
 
 class PackedLinear(Packed):
     def compute(self, input: Tensor) -> Tensor:
-        result = self.matrix("weight").linear(input)
-        return result if self.bias is None else result + self.bias.to(result.dtype)
+        # Decoding is bound by Python, so this spares it the calls of `self.bias` and of `Module.__call__`.
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
+        return self.matrix("weight").forward(linear, input, bias)
 
 
 class PackedEmbedding(Packed):
@@ -110,6 +115,8 @@ _adapters: ContextVar[tuple[LowRank, ...]] = ContextVar("adapters", default=())
 
 @contextlib.contextmanager
 def adapted(adapters: list[LowRank]) -> Iterator[None]:
+    for adapter in adapters:
+        vars(adapter.layer)["was_adapted"] = True
     token = _adapters.set((*_adapters.get(), *adapters))
     try:
         yield
@@ -120,34 +127,40 @@ def adapted(adapters: list[LowRank]) -> Iterator[None]:
 class PackedExperts(Packed):
     """The activation and the layout are read from the attributes that transformers gives such a layer."""
 
+    was_adapted = False
+
     def compute(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        # The counts are needed on the host, so this is the one wait for the device.
-        experts, order = top_k_index.flatten().cpu().sort(stable=True)
-        counts = experts.bincount(minlength=self.num_experts).tolist()
-        experts, order, back = (one.to(hidden_states.device) for one in (experts, order, order.argsort()))
+        experts = chosen = top_k_index.flatten().long()
+        if are_few(experts.shape[0], self.num_experts):
+            inputs, back = hidden_states[:, None].expand(-1, top_k_index.shape[-1], -1).flatten(0, 1), None
+        else:  # each expert takes all its inputs at once, and to count them is the one wait for the device
+            chosen, order = experts.cpu().sort(stable=True)
+            experts, order, back = (one.to(hidden_states.device) for one in (chosen, order, order.argsort()))
+            inputs = hidden_states[order // top_k_index.shape[-1]]
 
         def project(name: str, inputs: Tensor) -> Tensor:
-            result = self.matrix(name).linear_by_expert(inputs, counts)
-            for adapter in _adapters.get():
+            bias = getattr(self, f"{name}_bias") if self.has_bias else None
+            result = self.matrix(name).forward(linear, inputs, bias, chosen)
+            # The compiler cannot follow a context variable.
+            for adapter in _adapters.get() if self.was_adapted else ():
                 if adapter.layer is self and adapter.name == name:
-                    result = result + self._update(adapter, inputs, counts)
-            return (
-                result + getattr(self, f"{name}_bias")[experts].to(result.dtype) if self.has_bias else result
-            )
+                    result = result + self._update(adapter, inputs, chosen, is_sorted=back is not None)
+            return result
 
-        inner = project(
-            "gate_up_proj" if self.has_gate else "up_proj", hidden_states[order // top_k_index.shape[-1]]
-        )
+        inner = project("gate_up_proj" if self.has_gate else "up_proj", inputs)
         result = project("down_proj", self._apply_gate(inner) if self.has_gate else self.act_fn(inner))
         if self.has_post_expert_norm:
             result = self._apply_post_expert_norm(result, experts)
-        weighted = result[back].unflatten(0, top_k_index.shape) * top_k_weights[..., None]
-        return weighted.sum(-2).to(hidden_states.dtype)
+        by_token = (result if back is None else result[back]).unflatten(0, top_k_index.shape)
+        return (by_token * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
 
-    def _update(self, adapter: LowRank, inputs: Tensor, counts: list[int]) -> Tensor:
+    def _update(self, adapter: LowRank, inputs: Tensor, experts: Tensor, is_sorted: bool) -> Tensor:
         first, second = (
             (adapter.left, adapter.right) if self.is_transposed else (adapter.right.mT, adapter.left.mT)
         )
+        if not is_sorted:
+            return (inputs[:, None] @ first[experts] @ second[experts])[:, 0] * adapter.scale
+        counts = experts.bincount(minlength=self.num_experts).tolist()
         each = zip(inputs.split(counts), first.unbind(), second.unbind(), strict=True)
         return torch.cat([share @ down @ up for share, down, up in each if len(share)]) * adapter.scale
 
@@ -219,6 +232,7 @@ def _make_plain(layer: Packed, weights: Mapping[str, Parameter]) -> None:
     for name in vars(layer).pop("packed_names"):
         vars(layer).pop(name + SUFFIX, None)
         layer._modules.pop(name + SUFFIX, None)
+    vars(layer).pop("was_adapted", None)
     layer._parameters.update(weights)
     layer.__class__ = plain_class  # type: ignore[assignment]
     if "_old_forward" in vars(layer):  # accelerate's hook holds the method that it wrapped

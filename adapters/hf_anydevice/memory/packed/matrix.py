@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from .files import Stored
-from .formats import Parts
-from .product import Operand, linear
+from ..._modes import runs_eagerly
+from .bands import Band
+from .files import FLOATS, Stored
+from .product import Operand, layout_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -30,7 +31,17 @@ class Matrix(Module):
         super().__init__()
         self.shape, self.is_transposed, self.budget = parameter.shape, is_transposed, budget
         self.formats = [block.format for block in stored.blocks]
-        self.roles = [tuple(block.parts) for block in stored.blocks]
+        bands = [
+            (form, {role: entry.dtype for role, entry in parts.items() if form.reads(role)})
+            for form, parts in stored.blocks
+        ]
+        self.layout = layout_of(bands)
+        # The buffers that the layout names, and the type of each that is not used as the integers it holds.
+        self._reads = [
+            (f"{role}_{number}", dtype if dtype in FLOATS else None)
+            for number, (_, types) in enumerate(bands)
+            for role, dtype in types.items()
+        ]
         # For each buffer: its type in the file, and its name there, or one name for each expert.
         self.origins = {name: (entry.dtype, entry.members or entry.name) for name, entry in stored.entries()}
         for name, entry in stored.entries():
@@ -42,40 +53,17 @@ class Matrix(Module):
         self.register_parameter("expanded", None)
 
     def forward(self, use: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        """Every use is a call, because that is when accelerate fetches offloaded buffers."""
-        blocks = [(form, self._parts(number)) for number, form in enumerate(self.formats)]
-        return use(Operand(blocks, self.budget), *arguments)
-
-    def _parts(self, block: int) -> Parts:
-        parts = {}
-        for role in self.roles[block]:
-            part, dtype = getattr(self, f"{role}_{block}"), self.origins[f"{role}_{block}"][0]
-            parts[role] = part.view(dtype) if dtype.is_floating_point and dtype.itemsize > 1 else part
-        return parts
-
-    def linear(self, inputs: Tensor) -> Tensor:
-        return self(linear, inputs)
-
-    def linear_by_expert(self, inputs: Tensor, counts: list[int]) -> Tensor:
-        """The inputs are sorted by expert. An expert that gets none is not expanded."""
-
-        def each(stack: Operand, inputs: Tensor) -> Tensor:
-            shares = [(expert, share) for expert, share in enumerate(inputs.split(counts)) if len(share)]
-            return torch.cat(
-                [linear(stack.of_expert(expert), share) for expert, share in shares or [(0, inputs)]]
-            )
-
-        return self(each, inputs)
+        """Every use comes through here, because accelerate wraps this to fetch offloaded buffers."""
+        parts = []
+        for name, dtype in self._reads:
+            part: Any = self._buffers[name]
+            parts.append((part if dtype is None else part.view(dtype)).contiguous())
+        return use(Operand(parts, self.layout, self.budget), *arguments)
 
     def look_up(self, indices: Tensor) -> Tensor:
         def rows(table: Operand, indices: Tensor) -> Tensor:
-            ((form, parts),) = table.blocks
-            if not indices.numel():
-                return indices.new_empty(0, form.columns, dtype=self.sample.dtype)
-            # Indexing would count a negative number from the end, where an embedding refuses it.
-            numbers = indices.flatten().masked_fill(indices.flatten() < 0, form.rows)
-            shares = numbers.split(max(1, table.budget // form.columns))
-            return torch.cat([form.expand(parts, share).to(self.sample.dtype) for share in shares])
+            (band,) = table.bands(with_kernels=runs_eagerly())
+            return band.look_up(indices.flatten(), self.sample.dtype)
 
         return self(rows, indices).view(*indices.shape, self.shape[1])
 
@@ -83,9 +71,8 @@ class Matrix(Module):
         """A new tensor that holds what the expanded parameter would."""
 
         def whole(operand: Operand) -> Tensor:
-            return expand(
-                operand, self.shape, self.is_transposed, self.sample.dtype, device or self.sample.device
-            )
+            bands, dtype = operand.bands(with_kernels=runs_eagerly()), self.sample.dtype
+            return expand(bands, self.shape, self.is_transposed, dtype, device or self.sample.device)
 
         if self.expanded is None:
             return self(whole)
@@ -117,12 +104,13 @@ class Matrix(Module):
 
 
 def expand(
-    operand: Operand, shape: torch.Size, is_transposed: bool, dtype: torch.dtype, device: torch.device | str
+    bands: list[Band], shape: torch.Size, is_transposed: bool, dtype: torch.dtype, device: torch.device | str
 ) -> Tensor:
     """The whole matrix, or a stack of them with one for each expert."""
     whole = torch.empty(shape, dtype=dtype, device=device)
-    by_row = whole.mT if is_transposed else whole
-    for expert, matrix in enumerate(by_row if len(shape) == 3 else [by_row]):
-        for place, values in (operand.of_expert(expert) if len(shape) == 3 else operand).pieces(dtype):
-            matrix[place] = values.to(device)
+    places = (whole.mT if is_transposed else whole).split([band.form.rows for band in bands], -2)
+    for band, place in zip(bands, places, strict=True):
+        for expert, matrix in enumerate(place if len(shape) == 3 else [place]):
+            for rows, values in (band.of_expert(expert) if len(shape) == 3 else band).pieces(dtype):
+                matrix[rows] = values.to(device)
     return whole

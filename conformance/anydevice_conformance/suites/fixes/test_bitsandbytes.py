@@ -224,3 +224,22 @@ def test_a_layer_does_not_try_the_compiler_at_every_call(device: torch.device, b
         result = layer(inputs.to(device))
     assert len(attempts) == at_first
     _assert_near(result.detach().cpu(), on_cpu(inputs).detach())
+
+
+@pytest.mark.fix("bitsandbytes-decoding", fails_with="the weight is expanded")
+def test_on_request_a_token_expands_no_nf4_weight(
+    device: torch.device, bitsandbytes: Any, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    if device.type != "mps" or not hasattr(torch.mps, "compile_shader"):
+        pytest.skip("only a Mac is sure to have a compiler for kernels")
+    layer = bitsandbytes.nn.Linear4bit(128, 32, quant_type="nf4").to(device).requires_grad_(False)
+    inputs = torch.randn(1, 1, 128).to(device)
+    monkeypatch.delenv("HF_ANYDEVICE_KERNELS", raising=False)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as unasked:
+        expected = layer(inputs)
+    assert "bitsandbytes::gemm_4bit" in {event.name for event in unasked.events()}
+    monkeypatch.setenv("HF_ANYDEVICE_KERNELS", "1")
+    torch.testing.assert_close(layer(inputs), expected, rtol=1e-4, atol=1e-5)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        layer(inputs)
+    assert "aten::linear" not in {event.name for event in profile.events()}, "the weight is expanded"

@@ -14,7 +14,7 @@ from ..._simulation import is_simulated
 from ..finding import Finding, problem, warning
 from . import Evidence
 
-_SWITCHES = ("HF_ANYDEVICE", "HF_ANYDEVICE_PACKED", "HF_ANYDEVICE_REDIRECT")
+_SWITCHES = ("HF_ANYDEVICE", "HF_ANYDEVICE_KERNELS", "HF_ANYDEVICE_PACKED", "HF_ANYDEVICE_REDIRECT")
 _KNOWN = (*_SWITCHES, *(f"HF_ANYDEVICE_{name}" for name in ("DEVICE", "ON_CPU", "SIMULATE", "SKIP")))
 
 

@@ -11,10 +11,10 @@ import torch
 from transformers.core_model_loading import Concatenate, MergeModulelist, dot_natural_key
 
 from ....memory.packed import layers
+from ....memory.packed.bands import Band
 from ....memory.packed.files import FLOATS, Checkpoint, Entry, Stored, Unreadable, Unserved, joined, stacked
 from ....memory.packed.formats import Floats
 from ....memory.packed.matrix import Matrix, as_integers, expand
-from ....memory.packed.product import Operand
 from .names import Found, Names
 
 # A value takes up to 20 bytes while it is expanded. So a slice takes a sixth of the packed weights at most,
@@ -117,10 +117,11 @@ class Plan:
         dtype = torch.float32 if like is None or keeps_float32 else like.dtype
 
         def read() -> torch.Tensor:
-            blocks = [
-                (form, {role: _usable(one) for role, one in parts.items()}) for form, parts in stored.blocks
+            bands = [
+                Band(form, {role: _usable(one) for role, one in parts.items()}, _MOST_VALUES)
+                for form, parts in stored.blocks
             ]
-            return expand(Operand(blocks, _MOST_VALUES), shape, is_transposed, dtype, "cpu")
+            return expand(bands, shape, is_transposed, dtype, "cpu")
 
         return Entry(stored.name, tuple(shape), dtype, read)
 

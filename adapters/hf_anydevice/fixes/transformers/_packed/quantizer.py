@@ -72,8 +72,8 @@ class PackedQuantizer(HfQuantizer):  # type: ignore[misc]
             vars(part).pop("quantization", None)
         if self.matrix_count:
             warn_once(
-                f"the {config.kind} weights stay packed to save memory, and are expanded a slice at a time "
-                "as they are used. If the expanded model fits, it is faster: set HF_ANYDEVICE_PACKED=0."
+                f"the {config.kind} weights stay packed to save memory. If the expanded model fits, it is "
+                "faster on prompts and in training: set HF_ANYDEVICE_PACKED=0."
             )
 
     def _read(self, model: Any, paths: list[str], names: Names) -> Checkpoint:

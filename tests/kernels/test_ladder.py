@@ -1,0 +1,65 @@
+"""The ladder and its trials, through real models on a simulated device."""
+
+import json
+import signal
+from pathlib import Path
+
+import platformdirs
+import pytest
+
+from interpreters import run, run_code
+
+HERE = Path(__file__).parent
+pytest.importorskip("transformers", minversion="5.27")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    """The variables for a cache that is empty, but for what the simulator has compiled."""
+    compiled = platformdirs.user_cache_path("hf-anydevice") / "simulator"
+    compiled.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "hf-anydevice").mkdir()
+    (tmp_path / "hf-anydevice" / "simulator").symlink_to(compiled)
+    return {"XDG_CACHE_HOME": str(tmp_path)}
+
+
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_models_on_a_simulated_mac(marks, cache):
+    arguments = "-q", "-p", "no:cacheprovider", "-m", marks, "on_device_ladder.py"
+    run("-m", "pytest", *arguments, simulate="mps", cwd=HERE, **cache)
+
+
+@pytest.mark.slow
+def test_a_trial_that_killed_the_process_is_not_repeated(cache, tmp_path):
+    code = f"""
+        import os, signal, pathlib, torch, transformers
+        from anydevice_conformance.suites.fixes import _quantizers, _tiny
+        from hf_anydevice.kernels import metal
+
+        metal._launch = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        expected = _tiny.llama(hidden_size=64, intermediate_size=128, initializer_range=0.1).eval()
+        folder = _quantizers.mlx(expected, pathlib.Path({str(tmp_path / "model")!r}))
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="mps")
+        texts = [one.generate(_tiny.tokens(1).to(one.device), max_new_tokens=4) for one in (model, expected)]
+        assert texts[0].tolist() == texts[1].tolist()
+    """
+    options = {"simulate": "mps", "HF_ANYDEVICE_KERNELS": "", **cache}
+    run_code(code, status=-signal.SIGKILL, **options)
+    assert run_code(code, **options).stderr.count("ended the process in an earlier trial") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("simulate", "sentence"),
+    [
+        ("mps", "Packed weights are decoded by our Metal kernels: MLX 4-bit, MLX 8-bit, AWQ, GPTQ, "),
+        ("rocm", "Our kernels for packed weights would need a build of Triton for this device."),
+    ],
+)
+def test_doctor_says_what_decodes_each_format(simulate, sentence, cache):
+    command = "-m", "hf_anydevice.cli", "doctor", "--json"
+    finished = run(*command, simulate=simulate, status=None, HF_ANYDEVICE_KERNELS="1", **cache)
+    findings = [one for one in json.loads(finished.stdout)["findings"] if one["check"] == "packed"]
+    assert any(one["message"].startswith(sentence) for one in findings), findings
+    assert {one["level"] for one in findings} == {"ok"}
+    assert "Q6_K" in str(findings) and "<hidden>" not in str(findings)
