@@ -12,7 +12,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [newest, torchnewest, neighbours, slow, installing, patches]
+        environment: [newest, torchnewest, neighbours, slow, installing, patches, kernels]
     uses: ./.github/workflows/tox.yml
     with:
       environment: ${{ matrix.environment }}
