@@ -59,9 +59,20 @@ def library(source: str) -> Path:
 
 
 def sanitized_program(source: str) -> Path:
-    objects = (str(_object(name)) for name in ("threads.cpp", "sanitized.cpp"))
-    options = ("-O0", "-g1", "-DSIMULATOR_SANITIZES", *_SANITIZERS, *objects)
-    return build.cached("shader", _harness() + source.encode(), lambda to: _compile(source, options, to))
+    """For a source that is known to compile."""
+
+    def make(output: Path) -> None:
+        objects = (str(_object(name)) for name in ("threads.cpp", "sanitized.cpp"))
+        # At a random address, the program may land in the sanitizer's own memory.
+        options = ("-O0", "-g1", "-no-pie", "-DSIMULATOR_SANITIZES", *_SANITIZERS, *objects)
+        try:
+            _compile(source, options, output)
+        except SyntaxError as error:
+            raise SimulatorError(
+                f"sanitize=1 needs libasan and libubsan. The compiler said:\n{error}"
+            ) from None
+
+    return build.cached("shader", _harness() + source.encode(), make)
 
 
 @functools.cache
