@@ -9,12 +9,15 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-// swapcontext asks the kernel for the signal mask each time, so it only starts a fibre.
-#if defined(__clang__) && !defined(__x86_64__)
+// swapcontext asks the kernel for the signal mask each time, so a context only starts a fibre. gcc's own jumps
+// also pass the sanitizer by, which would forget the stack's bounds. With clang's own, the scheduler crashes.
+#ifdef __clang__
+#define OPAQUE [[gnu::noinline]]
 using Registers = jmp_buf;
 #define SAVE(registers) _setjmp(registers)
 #define RESTORE(registers) _longjmp(registers, 1)
 #else
+#define OPAQUE [[gnu::noipa]]
 using Registers = void* [5];
 #define SAVE(registers) __builtin_setjmp(registers)
 #define RESTORE(registers) __builtin_longjmp(registers, 1)
@@ -48,9 +51,9 @@ void* shared[kMostShared];
 unsigned shared_count;
 unsigned long shared_bytes;
 
-[[gnu::noinline]] void jump(Registers to) { RESTORE(to); }
+OPAQUE void jump(Registers to) { RESTORE(to); }
 
-[[gnu::noinline]] void pause(State state, unsigned line) {
+OPAQUE void pause(State state, unsigned line) {
   current->state = state;
   current->line = line;
   if (!SAVE(current->registers)) jump(scheduler);
@@ -63,7 +66,7 @@ void serve() {
   }
 }
 
-[[gnu::noinline]] void start(Fibre& fibre) {
+OPAQUE void start(Fibre& fibre) {
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack = {};
@@ -74,7 +77,7 @@ void serve() {
   setcontext(&context);
 }
 
-[[gnu::noinline]] void resume(Fibre& fibre) {
+OPAQUE void resume(Fibre& fibre) {
   current = &fibre;
   if (SAVE(scheduler)) return;
   current->is_started ? jump(current->registers) : start(*current);
