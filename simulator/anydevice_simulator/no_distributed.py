@@ -38,7 +38,7 @@ def finish() -> None:
 
     class Subclass(torch.Tensor):
         @classmethod
-        def __torch_dispatch__(cls, *arguments: Any, **options: Any) -> None:  # type: ignore[override]
+        def __torch_dispatch__(cls, *arguments: Any, **options: Any) -> None:
             return None
 
     # This build's C++ asks whether a subclass is DTensor, which the real one's does not. It looks the class
