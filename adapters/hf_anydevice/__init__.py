@@ -69,6 +69,24 @@ def register_attention() -> None:
     register()
 
 
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext hf_anydevice`: what `hf-anydevice run` does, for this notebook and its children."""
+    import os
+
+    os.environ["HF_ANYDEVICE_REDIRECT"] = "1"
+    activate()
+
+
+def unload_ipython_extension(shell: object) -> None:
+    """`%unload_ext hf_anydevice` ends the redirect. The fixes stay on."""
+    import os
+
+    from . import _boot
+
+    os.environ.pop("HF_ANYDEVICE_REDIRECT", None)
+    _boot.activation().follow_redirect()
+
+
 def __getattr__(name: str) -> "ModuleType":
     if name == "attention":
         import importlib

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from . import _variables
+from . import _notebook, _variables
 from ._messages import UsageError, warn_once
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ class Activation:
         # The backend and the plug-in that the registry is working for. None on a machine that needs no fix.
         self._served: tuple[Backend, Backend | None] | None = None
         self._registries: list[Registry] = []
+        self._stop_listening: Callable[[], None] | None = None
 
     def on_import(self, module: str) -> None:
         """Called after each watched module has been imported, from torch onwards."""
@@ -46,6 +47,13 @@ class Activation:
         with self._lock:
             self._is_wanted = False
             self._stop_serving()
+
+    def follow_redirect(self, _cell: object = None) -> None:
+        """Starts or ends the redirect as its variable now says. A notebook may set that in any cell."""
+        if not _variables.redirect_is_on():
+            self._stop_redirect()
+        elif self._is_imported("torch"):
+            self._follow_with_tools("torch")
 
     def status(self) -> list[FixStatus]:
         from .patching import State
@@ -74,12 +82,19 @@ class Activation:
                 return False
             self._stop_serving()
             self._served = found
+            self._stop_listening = _notebook.listen("pre_run_cell", self.follow_redirect)
         self._registry().start(backend, self._skipped())
         return True
 
-    def _stop_serving(self) -> None:
+    def _stop_redirect(self) -> None:
         if redirect := sys.modules.get(f"{__package__}.cuda_compat.redirect"):
-            redirect.stop()  # it lies on top of the fixes
+            redirect.stop()
+
+    def _stop_serving(self) -> None:
+        if self._stop_listening is not None:
+            self._stop_listening()
+            self._stop_listening = None
+        self._stop_redirect()  # it lies on top of the fixes
         if on_cpu := sys.modules.get(f"{__package__}.diagnose.on_cpu"):
             on_cpu.stop()  # and so does this
         self._served = None

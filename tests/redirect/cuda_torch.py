@@ -38,6 +38,7 @@ def as_library(expression, **names):
         lambda x: x.to(torch.ones(1).cuda()),
         lambda x: x.type(torch.cuda.FloatTensor),
         lambda x: x.type("torch.cuda.LongTensor"),
+        lambda x: x.type(x.cuda().long().type()),
         lambda x: x.new_ones(3, device="cuda"),
         lambda x: torch.ones_like(x, device="cuda:0"),
         lambda x: torch.as_tensor(x, device="cuda"),

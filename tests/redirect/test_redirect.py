@@ -11,7 +11,7 @@ HERE = Path(__file__).parent
 
 @pytest.mark.parametrize("device", ["mps,memory=256MiB", "mlu,memory=256MiB,devices=2"])
 def test_cuda_code(device, tmp_path):
-    cases = HERE / "cuda_libraries.py", HERE / "cuda_runtime.py", HERE / "cuda_torch.py"
+    cases = [HERE / f"cuda_{topic}.py" for topic in ("float64", "libraries", "runtime", "torch")]
     options = "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"
     variables = {"HF_ANYDEVICE_REDIRECT": "1", "HF_MODULES_CACHE": str(tmp_path)}
     finished = run("-m", "pytest", *options, *cases, simulate=device, **variables)

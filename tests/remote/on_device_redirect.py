@@ -23,6 +23,10 @@ X = torch.arange(4.0)
         ("def make(device='cuda'): return torch.arange(4.0).to(device)", "return make()"),
         ("from .settings import WHERE", "return x.to(WHERE)"),
         ("import torch as th", "return th.cuda.FloatTensor([0, 1, 2, 3])"),
+        ("", "return x.long().type(torch.cuda.FloatTensor)"),
+        ("dtype = torch.cuda.FloatTensor", "return x.type(dtype)"),
+        ("", "return x.type('torch.cuda.LongTensor')"),
+        ("", "return x.long().type(self.scale.type())"),
         ("", "return torch.nn.PReLU().cuda()(x.cuda())"),
         (
             "from torch.cuda import Stream, stream",
@@ -139,3 +143,49 @@ def test_torchscript_is_not_handed_to_the_fuser_for_cuda(device, tmp_path):
     """
     output = model(tmp_path, top, "return gate(x)")(X.to(device))
     torch.testing.assert_close(output.cpu(), X * X.sigmoid() + 1)
+
+
+WIDE = """
+    import numpy
+    TABLE = numpy.arange(4.0)
+    def table():
+        return torch.from_numpy(TABLE)
+"""
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "return table().to(x.device) * x",
+        "return table().to(device=x.device) * x",
+        "return table().cuda() * x",
+        "return torch.tensor(TABLE, device=x.device) * x",
+        "return torch.as_tensor(TABLE, device='cuda') * x",
+        "return ((table() * 1j).to(x.device) * x).imag",
+    ],
+)
+def test_float64_data_reaches_the_device(forward, device, tmp_path):
+    output = model(tmp_path, WIDE, forward)(X.to(device))
+    assert (output.device, output.tolist()) == (device, (X * X).tolist())
+
+
+def test_a_move_of_float64_with_a_fallback_or_with_too_many_digits_still_fails(device, tmp_path):
+    if device.type != "mps":
+        pytest.skip("this device holds float64")
+    forward = "try:\n    return table().to(x.device)\nexcept TypeError:\n    return 'plain'"
+    assert model(tmp_path, WIDE, forward)(X.to(device)) == "plain"
+    with pytest.raises(TypeError, match="Cannot convert"):
+        model(tmp_path, WIDE, "return (table() + 2**24).to(x.device)")(X.to(device))
+
+
+@pytest.mark.parametrize(
+    "call", ["torch.load(x)", "torch.load(f=x, map_location=None)", "torch.load(x, 'cuda')"]
+)
+def test_it_loads_a_file_from_a_cuda_card(call, device, tmp_path, monkeypatch):
+    with monkeypatch.context() as saving:
+        saving.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
+        torch.save(X, tmp_path / "x.pt")
+    remote = model(tmp_path, forward=f"return {call}")
+    with (tmp_path / "x.pt").open("rb") as opened:
+        for file in (tmp_path / "x.pt", opened):
+            assert (remote(file) + X.to(device)).tolist() == (2 * X).tolist()

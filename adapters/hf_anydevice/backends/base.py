@@ -45,6 +45,8 @@ class Backend:
     is_known_upstream = True
     # Whether the device is NVIDIA's in name only, so that NVIDIA's libraries and switches do not reach it.
     poses_as_cuda = False
+    # True while `hf-anydevice run` sends whatever names CUDA to this device.
+    is_redirected_to = False
     # torch.distributed's backend for tensors on the device, if it has one.
     distributed_backend: str | None = None
     # While this variable is 1, the runtime's `is_available` leaves forked children usable.
@@ -105,10 +107,14 @@ class Backend:
         return False
 
     def owns(self, device: torch.device | str | int | None) -> bool:
-        """Reads a `device_map` entry too: a number is a card, and `"disk"` is no device."""
+        """Reads a `device_map` entry too: a number is a card, and `"disk"` is no device.
+
+        Under the redirect "cuda" is this device as well, since a fix may meet it before it is translated.
+        """
         if isinstance(device, int):
             return self.is_available()  # a plug-in can stand idle beside the GPU that the number means
-        return str(device).partition(":")[0] == self.device_type
+        kind = str(device).partition(":")[0]
+        return kind == self.device_type or (kind == "cuda" and self.is_redirected_to)
 
     def card_count(self) -> int:
         return self.module.device_count()

@@ -24,6 +24,8 @@ _WIDENING = ("double", "cdouble")
 _WRITING = re.compile(r"__setitem__|__i(add|sub|mul|\w*div|pow|mod)__|.*[^_]_")
 # These change how a tensor is seen, and not its values.
 _RESHAPING = ("requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "resize_")
+# These need the very tensors that are in the graph, and not copies.
+_DIFFERENTIATING = ("backward", "grad")
 _VIEWING_ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real", "imag")
 
 
@@ -44,10 +46,12 @@ def guard(backend: Backend) -> Original:
 
 def _run(original: Original, arguments: tuple[Any, ...], options: dict[str, Any], backend: Backend) -> Any:
     support = backend.float64()
-    is_nested = any(isinstance(mode, _OnCpu) for mode in _get_current_function_mode_stack())
+    is_nested = any(
+        isinstance(mode, _OnCpu) and mode.is_at_work for mode in _get_current_function_mode_stack()
+    )
     if is_nested or support == "true" or (support == "rounded" and not runs_eagerly()):
         return original(*arguments, **options)
-    with (_Rounded if backend.holds_float64() else _Refused)(backend) as mode:
+    with (_Rounded if backend.holds_float64() else Refused)(backend) as mode:
         result = original(*arguments, **options)
     if mode.has_computed:
         warn_once(
@@ -58,6 +62,8 @@ def _run(original: Original, arguments: tuple[Any, ...], options: dict[str, Any]
 
 class _OnCpu(TorchFunctionMode):
     """Runs each call that involves float64 and the device on the CPU. A subclass places what comes of it."""
+
+    is_at_work = True
 
     def __init__(self, backend: Backend) -> None:
         super().__init__()
@@ -80,7 +86,7 @@ class _OnCpu(TorchFunctionMode):
         values, name = tree_leaves((args, call.keywords)), getattr(func, "__name__", "")
         is_wide = name in _WIDENING or any(map(_is_wide, values))
         home = next(filter(None, map(self._home, values)), None) if is_wide else None
-        if home is None or any(self._is_device_generator(value) for value in values):
+        if home is None or name in _DIFFERENTIATING or any(map(self._is_device_generator, values)):
             return call()
         if name == "__get__" and (attribute := func.__self__.__name__) not in _VIEWING_ATTRIBUTES:
             return home if attribute == "device" else call()
@@ -121,7 +127,7 @@ class _OnCpu(TorchFunctionMode):
         return value.cpu() if self._backend.owns(value.device) else value
 
 
-class _Refused(_OnCpu):
+class Refused(_OnCpu):
     """For a device that cannot hold float64. Such tensors stay on the CPU while the function runs."""
 
     def finish(self, result: Any) -> Any:
@@ -172,6 +178,13 @@ def _written_back(targets: Any, copies: Any, result: Any) -> Any:
         if copy is not target:
             (target if target.shape == copy.shape else target.resize_(copy.shape)).copy_(copy)
     return None if result is None else targets
+
+
+def names_float64(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    """Whether the call asks for float64, and does not merely move data that has it."""
+    values = (*arguments, *options.values(), torch.get_default_dtype())
+    is_named = any(value is dtype for value in values for dtype in (*NARROW, float, complex))
+    return is_named or function.__name__ in _WIDENING
 
 
 def _is_wide(value: object) -> bool:

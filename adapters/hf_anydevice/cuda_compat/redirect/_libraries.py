@@ -31,15 +31,15 @@ def _translating(*paths: str) -> _Adapter:
 
 def _adapt_compiler(module: ModuleType, devices: Devices, patch: Patcher) -> None:
     """torch.compile must take each wrapper for the operator that it stands for, and never trace it."""
-    from ._tensors import factories
+    from ._tensors import factories, widening_methods
 
     skip_code = importlib.import_module("torch._dynamo.eval_frame").skip_code
     tensor = importlib.import_module("torch").Tensor
-    for owner, name in (*factories(), (tensor, "to"), (tensor, "cuda"), (tensor, "type")):
+    methods = ((tensor, name) for name in ("to", "cuda", "type", *widening_methods(devices)))
+    for owner, name in (*factories(), *methods):
         wrapper = getattr(owner, name)
         skip_code(wrapper.__code__)
-        if owner is not tensor:
-            module.allow_in_graph(wrapper)
+        module.allow_in_graph(wrapper)  # a method too, since a function mode is handed it as a function
     # The tensors that it traces with have a `cuda` of their own.
     functional = importlib.import_module("torch._subclasses.functional_tensor")
     patch.set(functional.FunctionalTensor, "cuda", tensor.cuda)

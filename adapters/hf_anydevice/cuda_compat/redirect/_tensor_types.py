@@ -43,12 +43,18 @@ def redirects(devices: Devices) -> dict[str, Any]:
     }
 
 
+def dtypes_by_type(device_type: str) -> dict[object, torch.dtype]:
+    """By each name that torch refuses here: CUDA's class, its text, and what `x.type()` answers."""
+    dtypes: dict[object, torch.dtype] = {}
+    for name in (f"{element}Tensor" for element in _ELEMENTS):
+        own = getattr(torch.cuda, name)
+        dtypes.update(dict.fromkeys((own, f"torch.cuda.{name}", f"torch.{device_type}.{name}"), own.dtype))
+    return dtypes
+
+
 def install(devices: Devices, patch: Patcher) -> None:
     shown = redirects(devices)
-    # By every way of naming one: the string, torch's class, and ours.
-    dtypes: dict[object, torch.dtype] = {}
-    for name, ours in shown.items():
-        dtypes.update(dict.fromkeys((f"torch.cuda.{name}", getattr(torch.cuda, name), ours), ours.dtype))
+    dtypes = dtypes_by_type(devices.type) | {ours: ours.dtype for ours in shown.values()}
     show(torch.cuda, shown, patch)
     stock_type: Original = Tensor.type
 

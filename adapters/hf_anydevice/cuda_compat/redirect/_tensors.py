@@ -16,6 +16,7 @@ from torch.utils import _device as default_device
 from ...patching import Original, Patcher
 from ._callers import property_by_caller
 from ._devices import Devices, accepting_cuda, rewrite_arguments
+from ._float64 import Float64
 
 # Whatever takes `device=`, beside the constructors that torch lists itself.
 _MORE_FACTORIES = (
@@ -23,13 +24,31 @@ _MORE_FACTORIES = (
     *("from_file", "normal"),
 )
 _NEW_METHODS = ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
+# The other methods that can be asked for float64. Functions such as `torch.sum` are left alone, because
+# tensor subclasses know them by identity.
+_WIDENING = (
+    "double",
+    "cdouble",
+    "type",
+    "sum",
+    "mean",
+    "prod",
+    "cumsum",
+    "cumprod",
+    "softmax",
+    "log_softmax",
+)
 _NOTHING: Any = object()
 
 
 def install(devices: Devices, patch: Patcher) -> None:
+    patch.set(devices.backend, "is_redirected_to", True)
+    float64 = Float64(devices.backend, patch)
     for owner, name in factories():
-        replace(owner, name, _factory(getattr(owner, name), devices), patch)
-    _redirect_moves(devices, patch)
+        replace(owner, name, _factory(getattr(owner, name), devices, float64), patch)
+    _redirect_moves(devices, float64, patch)
+    for name in widening_methods(devices):
+        replace(Tensor, name, _widening(getattr(Tensor, name), float64), patch)
     _answer_is_cuda(devices, patch)
     patch.set(torch, "Generator", accepting_cuda(torch.Generator, devices))
     rewrite_arguments(patch, default_device.DeviceContext, "__init__", device=devices.like)
@@ -61,34 +80,40 @@ def replace(owner: Any, name: str, wrapper: Callable[..., Any], patch: Patcher) 
     patch.set(owner, name, wrapper)
 
 
-def _factory(stock: Original, devices: Devices) -> Callable[..., Any]:
+def _factory(stock: Original, devices: Devices, float64: Float64) -> Callable[..., Any]:
     cannot_pin = not devices.backend.pins_memory
     known = devices.known
 
     # Naming the common keywords spares a dictionary to fill and to copy.
     def factory(*arguments: Any, device: Any = None, dtype: Any = _NOTHING, **options: Any) -> Any:
-        if device is None and not options:
-            return stock(*arguments) if dtype is _NOTHING else stock(*arguments, dtype=dtype)
         try:
-            device = known[device]
-        except KeyError:
-            device = devices[device]
-        if not options:
-            if dtype is _NOTHING:
-                return stock(*arguments, device=device)
-            return stock(*arguments, device=device, dtype=dtype)
-        if dtype is not _NOTHING:
-            options["dtype"] = dtype
-        if device is not None:
-            options["device"] = device
-        if cannot_pin and "pin_memory" in options and options.pop("pin_memory"):
-            return _mark_pinned(stock(*arguments, **options))
-        return stock(*arguments, **options)
+            if device is None and not options:
+                return stock(*arguments) if dtype is _NOTHING else stock(*arguments, dtype=dtype)
+            try:
+                device = known[device]
+            except KeyError:
+                device = devices[device]
+            if not options:
+                if dtype is _NOTHING:
+                    return stock(*arguments, device=device)
+                return stock(*arguments, device=device, dtype=dtype)
+            if dtype is not _NOTHING:
+                options["dtype"] = dtype
+            if device is not None:
+                options["device"] = device
+            if cannot_pin and "pin_memory" in options and options.pop("pin_memory"):
+                return _mark_pinned(stock(*arguments, **options))
+            return stock(*arguments, **options)
+        except TypeError as error:
+            options |= _given(device=_NOTHING if device is None else device, dtype=dtype)
+            if (result := float64.retry(error, stock, arguments, options)) is None:
+                raise
+            return result
 
     return factory
 
 
-def _redirect_moves(devices: Devices, patch: Patcher) -> None:
+def _redirect_moves(devices: Devices, float64: Float64, patch: Patcher) -> None:
     stock_to: Original = Tensor.to
     known = devices.known
     # CUDA keeps the source of a non-blocking copy alive. Where the device does not, the copy must block.
@@ -97,40 +122,76 @@ def _redirect_moves(devices: Devices, patch: Patcher) -> None:
     def to(
         self: Tensor, target: Any = _NOTHING, /, *more: Any, dtype: Any = _NOTHING, **options: Any
     ) -> Tensor:
-        if dtype is not _NOTHING:
-            if target is _NOTHING and not options:
-                return stock_to(self, dtype=dtype)
-            options["dtype"] = dtype
-        if target is _NOTHING:
-            if "device" in options:
-                options["device"] = known.get(options["device"]) or devices[options["device"]]
-            if must_block and "non_blocking" in options:
-                del options["non_blocking"]
-            return stock_to(self, **options)
+        if float64.has_begun:
+            float64.leave_if_unused()
         try:
-            target = known[target]
-        except KeyError:
-            target = devices[target]
-        if not (more or options):
-            return stock_to(self, target)
-        if must_block:
-            if "non_blocking" in options:
-                del options["non_blocking"]
-            elif more and (at := int(type(more[0]) is not bool)) < len(more) and more[at] is True:
-                more = (*more[:at], False, *more[at + 1 :])
-        return stock_to(self, target, *more, **options)
+            if dtype is not _NOTHING:
+                if target is _NOTHING and not options:
+                    return stock_to(self, dtype=dtype)
+                options["dtype"] = dtype
+            if target is _NOTHING:
+                if "device" in options:
+                    options["device"] = known.get(options["device"]) or devices[options["device"]]
+                if must_block and "non_blocking" in options:
+                    del options["non_blocking"]
+                return stock_to(self, **options)
+            try:
+                target = known[target]
+            except KeyError:
+                target = devices[target]
+            if not (more or options):
+                return stock_to(self, target)
+            if must_block:
+                if "non_blocking" in options:
+                    del options["non_blocking"]
+                elif more and (at := int(type(more[0]) is not bool)) < len(more) and more[at] is True:
+                    more = (*more[:at], False, *more[at + 1 :])
+            return stock_to(self, target, *more, **options)
+        except TypeError as error:
+            arguments = (self,) if target is _NOTHING else (self, target, *more)
+            if (result := float64.retry(error, stock_to, arguments, options | _given(dtype=dtype))) is None:
+                raise
+            return result
 
     def cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
+        if float64.has_begun:
+            float64.leave_if_unused()
         card = "cuda" if device is None else device
         target = known.get(card) or devices[card]
         if device is not None and not (type(device) is int or devices.backend.owns(target)):
             raise RuntimeError(f"Invalid device, must be cuda device, not {device!r}")
         if non_blocking and not must_block:
             options["non_blocking"] = True
-        return stock_to(self, target, **options) if options else stock_to(self, target)
+        try:
+            return stock_to(self, target, **options) if options else stock_to(self, target)
+        except TypeError as error:
+            if (result := float64.retry(error, stock_to, (self, target), options)) is None:
+                raise
+            return result
 
     replace(Tensor, "to", to, patch)
     replace(Tensor, "cuda", cuda, patch)
+
+
+def widening_methods(devices: Devices) -> tuple[str, ...]:
+    # A plug-in can be asked about float64 only by trying, which would start its driver.
+    return _WIDENING if devices.backend.is_known_upstream and not devices.backend.holds_float64() else ()
+
+
+def _widening(stock: Original, float64: Float64) -> Callable[..., Any]:
+    def method(*arguments: Any, **options: Any) -> Any:
+        try:
+            return stock(*arguments, **options)
+        except TypeError as error:
+            if (result := float64.retry(error, stock, arguments, options)) is None:
+                raise
+            return result
+
+    return method
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not _NOTHING}
 
 
 def _answer_is_cuda(devices: Devices, patch: Patcher) -> None:

@@ -1,4 +1,4 @@
-"""Edits a file of remote code so that the calls which would raise without CUDA go to `helper.Helper`.
+"""Edits a file of remote code so that the calls which would raise on this device go to `helper.Helper`.
 
 Questions such as `x.is_cuda` keep their true answers, and a call in a `try` with a fallback still fails.
 """
@@ -14,8 +14,9 @@ from . import syntax
 
 HELPER = "__hf_anydevice__"
 DEVICE_KEYWORDS = ("device", "device_map", "map_location")
-_CUDA_ERRORS = ("AssertionError", "RuntimeError")
+_FROM_DATA = ("torch.tensor", "torch.as_tensor", "torch.asarray")
 _DEVICE_FIRST = ("torch.Generator", "torch.set_default_device")
+_PLAIN_DTYPE = re.compile(r".*\.dtype|torch\.[a-z0-9_]+")
 _TAKES_A_DEVICE = re.compile(r"to|to_empty|new|new_(empty|full|ones|tensor|zeros)")
 # Without CUDA these give an answer, do nothing, or only warn.
 _WORKS_ANYWAY = re.compile(
@@ -38,7 +39,11 @@ def avoid_device_faults(tree: ast.Module, must_block: bool) -> None:
                         keyword.value = ast.Constant(False)
 
 
-class CudaCalls(ast.NodeTransformer):
+class _Calls(ast.NodeTransformer):
+    """Passes over the body of a `try` that has a fallback for one of the errors that a subclass removes."""
+
+    _errors: tuple[str, ...]
+
     def __init__(self, tree: ast.Module) -> None:
         self._imported: dict[str, str] = {"torch": "torch"}
         for node in ast.walk(tree):
@@ -48,12 +53,22 @@ class CudaCalls(ast.NodeTransformer):
                 self._imported |= {one.asname or one.name: f"{node.module}.{one.name}" for one in node.names}
 
     def visit(self, node: ast.AST) -> Any:
-        if not syntax.has_fallback(node, _CUDA_ERRORS):
+        if not syntax.has_fallback(node, self._errors):
             return super().visit(node)
         tried, node.body = node.body, []
         self.generic_visit(node)
         node.body = tried
         return node
+
+    def _full_name(self, node: ast.AST) -> str:
+        """An expression's dotted name, whatever it was imported as. The file's own names start with "?"."""
+        if isinstance(node, ast.Attribute):
+            return f"{self._full_name(node.value)}.{node.attr}"
+        return self._imported.get(node.id, f"?{node.id}") if isinstance(node, ast.Name) else "?"
+
+
+class CudaCalls(_Calls):
+    _errors = ("AssertionError", "RuntimeError")
 
     def visit_withitem(self, node: ast.withitem) -> ast.AST:
         region = node.context_expr
@@ -71,17 +86,22 @@ class CudaCalls(ast.NodeTransformer):
             name = ast.Constant(callee.removeprefix("torch.cuda."))
             node.func = syntax.call(f"{HELPER}.runtime", node, name)
         elif isinstance(node.func, ast.Attribute) and method in ("cuda", "record_stream"):
-            node.args.insert(0, node.func.value)
-            node.func = syntax.call(f"{HELPER}.{method}", node).func
+            _hand_over(node, method, node.func.value)
+        elif isinstance(node.func, ast.Attribute) and method == "type" and self._may_name_a_type(node):
+            _hand_over(node, "convert", node.func.value)
         # The model's own functions get their arguments as they were written, since they may ask about them.
         elif _TAKES_A_DEVICE.fullmatch(method) or callee.partition(".")[0] in DEVICE_AWARE:
             if node.args and (method == "to" or callee in _DEVICE_FIRST):
                 node.args[0] = self._device(node.args[0])
+            elif callee == "torch.load" and len(node.args) > 1:
+                node.args[1] = self._device(node.args[1])
             for keyword in node.keywords:
                 if keyword.arg in DEVICE_KEYWORDS:
                     keyword.value = self._device(keyword.value)
                 elif keyword.arg is None and callee.startswith("torch."):
                     keyword.value = syntax.call(f"{HELPER}.options", node, keyword.value)
+            if callee == "torch.load":
+                _hand_over(node, "load", node.func)
         return node
 
     def _device(self, node: ast.expr) -> ast.expr:
@@ -89,8 +109,28 @@ class CudaCalls(ast.NodeTransformer):
             return node
         return syntax.call(f"{HELPER}.device", node, node)
 
-    def _full_name(self, node: ast.AST) -> str:
-        """An expression's dotted name, whatever it was imported as. The file's own names start with "?"."""
-        if isinstance(node, ast.Attribute):
-            return f"{self._full_name(node.value)}.{node.attr}"
-        return self._imported.get(node.id, f"?{node.id}") if isinstance(node, ast.Name) else "?"
+    def _may_name_a_type(self, call: ast.Call) -> bool:
+        """A variable called `dtype` often holds `torch.cuda.FloatTensor`."""
+        return len(call.args) == 1 and not _PLAIN_DTYPE.fullmatch(self._full_name(call.args[0]))
+
+
+class Float64Moves(_Calls):
+    """For a device that refuses float64. It runs after `CudaCalls`, which must see the calls as written."""
+
+    _errors = ("TypeError",)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        names_a_device = any(keyword.arg in ("device", None) for keyword in node.keywords)
+        if self._full_name(node.func) in _FROM_DATA and names_a_device:
+            _hand_over(node, "make", node.func)
+        elif isinstance(node.func, ast.Attribute) and node.func.attr == "to":
+            has_target = node.args and not _PLAIN_DTYPE.fullmatch(self._full_name(node.args[0]))
+            if names_a_device or has_target:
+                _hand_over(node, "to", node.func.value)
+        return node
+
+
+def _hand_over(call: ast.Call, method: str, first_argument: ast.expr) -> None:
+    call.args.insert(0, first_argument)
+    call.func = syntax.expression(f"{HELPER}.{method}", call)

@@ -10,7 +10,8 @@ import torch
 from ..._messages import warn_once
 from ..._modes import constant_when_compiled
 from ...backends import Backend
-from ...patching import Patcher
+from ...ops.narrowing import retry_narrowed
+from ...patching import Original, Patcher
 from ..redirect import _runtime, _tensor_types
 from ..redirect._devices import Devices
 from .cuda_calls import DEVICE_KEYWORDS
@@ -21,6 +22,9 @@ class Helper:
     def __init__(self, backend: Backend, patch: Patcher) -> None:
         self._backend, self._devices = backend, Devices(backend)
         self._cuda: dict[str, Any] = {}
+        self._dtypes = _tensor_types.dtypes_by_type(backend.device_type)
+        self._patch = patch
+        patch.on_undo(self._dtypes.clear)
         patch.on_undo(self._devices.stop_translating)
         patch.on_undo(self._cuda.clear)
 
@@ -58,7 +62,57 @@ class Helper:
         if non_blocking and self._backend.copies_safely_without_blocking:
             options["non_blocking"] = True
         card = "cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device
-        return owner.to(self.device(card), **options)
+        return self.to(owner, self.device(card), **options)
+
+    def to(self, owner: Any, /, *arguments: Any, **options: Any) -> Any:
+        """Takes the place of `owner.to()`, so that float64 data arrives as float32."""
+        try:
+            return owner.to(*arguments, **options)
+        except TypeError as error:
+            if (result := self._retry(error, torch.Tensor.to, (owner, *arguments), options)) is None:
+                raise
+            return result
+
+    def make(self, function: Original, /, *arguments: Any, **options: Any) -> Any:
+        """The same for `torch.tensor` and its kin."""
+        try:
+            return function(*arguments, **options)
+        except TypeError as error:
+            if (result := self._retry(error, function, arguments, options)) is None:
+                raise
+            return result
+
+    def _retry(self, error: TypeError, function: Original, arguments: tuple[Any, ...], options: Any) -> Any:
+        is_other_object = function is torch.Tensor.to and not isinstance(arguments[0], torch.Tensor)
+        if is_other_object or not self._patch.is_live:
+            return None
+        return retry_narrowed(error, function, arguments, options, self._backend)
+
+    def convert(self, owner: Any, /, *arguments: Any, **options: Any) -> Any:
+        """Takes the place of `owner.type()`."""
+        is_named = isinstance(owner, torch.Tensor) and arguments and isinstance(arguments[0], (str, type))
+        if not (is_named and arguments[0] in self._dtypes):
+            return owner.type(*arguments, **options)
+        is_there = owner.device.type == self._devices.type
+        return owner.to(owner.device if is_there else self.device("cuda"), self._dtypes[arguments[0]])
+
+    def load(self, load: Original, /, f: Any, *arguments: Any, **options: Any) -> Any:
+        """Takes the place of `torch.load`, for a file that was saved from a CUDA card."""
+        start = f.tell() if hasattr(f, "seekable") and f.seekable() else None
+        try:
+            return load(f, *arguments, **options)
+        except RuntimeError as error:
+            is_mapped = bool(arguments and arguments[0]) or bool(options.get("map_location"))
+            if is_mapped or "deserialize object on a CUDA device" not in str(error):
+                raise
+        if start is not None:
+            f.seek(start)
+
+        def restore(storage: Any, tag: str) -> Any:
+            return torch.serialization.default_restore_location(storage, self.device(tag))
+
+        options.pop("map_location", None)
+        return load(f, restore, *arguments[1:], **options)
 
     def record_stream(self, owner: Any, /, *arguments: Any, **options: Any) -> Any:
         if self._devices.have_streams or not isinstance(owner, torch.Tensor):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..._variables import redirect_is_on
 from ...cuda_compat.packages import PACKAGES
 from ...patching import Original, Patcher, fix
-from .._conditions import NOT_CUDA
+from .._conditions import NOT_CUDA, REFUSES_FLOAT64
 
 if TYPE_CHECKING:
     import ast
@@ -68,7 +68,7 @@ def _serve(packages: Collection[str], module: Any, patch: Patcher) -> None:
     "remote-code-redirect",
     *_LOADERS,
     prevents="errors",
-    symptom="A trust_remote_code model that calls .cuda() or opens CUDA streams raises.",
+    symptom="A trust_remote_code model that calls .cuda(), opens CUDA streams or moves float64 raises.",
     upstream=_UPSTREAM,
     when=[NOT_CUDA],
 )
@@ -93,9 +93,36 @@ def remote_code_redirect(module: Any, backend: Backend, patch: Patcher) -> None:
         assertions.accept_device(remote, tree, backend.device_type)
         if redirect_is_on():  # which serves the CUDA calls of all code
             return
-        if cuda_calls.HELPER in (names := syntax.words(cuda_calls.CudaCalls(tree).visit(tree))):
+        cuda_calls.CudaCalls(tree).visit(tree)
+        if REFUSES_FLOAT64.holds(backend):
+            cuda_calls.Float64Moves(tree).visit(tree)
+        if cuda_calls.HELPER in (names := syntax.words(tree)):
             vars(remote)[cuda_calls.HELPER] = helper()
             if "runtime" in names:
                 helper().prepare_runtime()
 
     edit_files(module, "cuda", edit, patch)
+
+
+@fix(
+    "remote-code-float64-buffers",
+    "transformers.modeling_utils",
+    prevents="errors",
+    symptom="A trust_remote_code model that keeps a table in a float64 buffer cannot be moved to the device.",
+    upstream="https://github.com/pytorch/pytorch/issues/148670",
+    when=[REFUSES_FLOAT64],
+)
+def float64_buffers(modeling: Any, backend: Backend, patch: Patcher) -> None:
+    from ...cuda_compat.remote.loading import PACKAGES as REMOTE
+    from ...ops.float64 import NARROW, names_float64
+    from ...ops.narrowing import narrowed, when_refused
+
+    def narrow_buffers(original: Original, model: Any, *arguments: Any, **options: Any) -> Any:
+        is_wide_model = any(weight.dtype in NARROW for weight in model.parameters())
+        is_wanted = is_wide_model or names_float64(original, arguments, options)
+        if not is_wanted and any(type(layer).__module__.startswith(REMOTE) for layer in model.modules()):
+            for layer in model.modules():
+                layer._buffers.update(narrowed(layer._buffers, backend))
+        return original(model, *arguments, **options)
+
+    patch.around(modeling.PreTrainedModel, "to")(when_refused(narrow_buffers))

@@ -275,3 +275,12 @@ def test_a_batch_with_float64_reaches_the_device(way: str, device: torch.device,
     assert {tensor.device.type for tensor in batch.values()} == {device.type}
     torch.testing.assert_close(batch["points"].cpu().float(), data["points"].float())
     assert batch["ids"].dtype == torch.int64
+
+
+def test_a_batch_that_float32_would_spoil_is_not_rounded(device: torch.device) -> None:
+    if device.type != "mps":
+        pytest.skip("is about a device that refuses float64")
+    batch = transformers.BatchFeature({"seconds": torch.tensor([1_700_000_001], dtype=torch.float64)})
+    with pytest.raises(TypeError, match="float64"):
+        batch.to(device)
+    assert batch["seconds"].item() == 1_700_000_001

@@ -49,3 +49,11 @@ def test_remote_code_that_insists_on_cuda_gets_the_device(device: torch.device, 
     assert output.device == device
     assert output.tolist() == [1, 2, 3]
     assert output.is_cuda == (device.type == "cuda")
+
+
+@pytest.mark.fix("remote-code-float64-buffers", fails_with="TypeError: .*MPS Tensor to float64")
+def test_remote_code_with_a_float64_buffer_can_be_moved(device: torch.device, tmp_path: Path) -> None:
+    model = _remote.model(tmp_path, forward="return self.table")
+    model.register_buffer("table", torch.tensor([0.5, 3], dtype=torch.float64))
+    table = model.to(device)(None)
+    assert (table.device, table.tolist()) == (device, [0.5, 3])
