@@ -195,5 +195,7 @@ def test_other_mistakes_still_raise():
     wide = torch.ones(2).cuda().double()
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(2).cuda() + torch.ones(2)
+    with pytest.raises(TypeError, match="only supported types are: float64"):
+        torch.tensor(np.array([None]), device="cuda")
     with pytest.raises(TypeError, match="invalid combination"):
         wide.to("cuda", "float64")

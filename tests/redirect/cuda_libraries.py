@@ -76,6 +76,23 @@ def test_offloading():
     assert list(layers.hf_device_map) == ["cuda_part"]
 
 
+def test_group_offloading_on_a_stream():
+    hooks = pytest.importorskip("diffusers.hooks")
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)).requires_grad_(False)
+    expected = model(torch.ones(2))
+    hooks.apply_group_offloading(model, torch.device("cuda"), offload_type="leaf_level", use_stream=True)
+    for _ in range(2):
+        torch.testing.assert_close(model(torch.ones(2).cuda()), expected.cuda())
+
+
+def test_a_fix_takes_cuda_for_the_device():
+    """Here the fix that makes a copy wait, where the device could read freed memory."""
+    waits = []
+    batch = type("Batch", (), {"to": lambda self, device, non_blocking: waits.append(not non_blocking)})()
+    accelerate.utils.send_to_device(batch, "cuda", non_blocking=True)
+    assert waits == [TRUE == "mps"]
+
+
 def test_safetensors(folder):
     file = f"{folder}/model.safetensors"
     assert all(weight.device.type == TRUE for weight in safetensors.torch.load_file(file, "cuda").values())

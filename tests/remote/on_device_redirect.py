@@ -126,6 +126,16 @@ def test_it_compiles_whole_copies_and_saves_its_code_unchanged(device, tmp_path)
     assert "anydevice" not in inspect.getsource(inspect.getmodule(remote))
 
 
+def test_moves_and_conversions_that_need_no_help_still_compile_whole(device, tmp_path):
+    forward = """
+        dtype, kind = x.dtype, torch.LongTensor
+        steps = torch.tensor([1, 1, 1, 1], device=x.device).type(dtype)
+        return x.type(kind).to(x.device) + steps
+    """
+    compiled = torch.compile(model(tmp_path, forward=forward), backend="eager", fullgraph=True)
+    assert compiled(X.to(device)).tolist() == (X + 1).tolist()
+
+
 def test_a_traceback_shows_the_line_as_it_was_written(device, tmp_path):
     with pytest.raises(RuntimeError, match="asks for cuda:7") as raised:
         model(tmp_path, forward="y = x\nreturn y.cuda(7)")(X)

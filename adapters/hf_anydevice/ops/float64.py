@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -100,7 +101,7 @@ class _OnCpu(TorchFunctionMode):
             return _written_back(args[0], copies[0], result)
         if options.get("out") is not None:
             return _written_back(call.keywords["out"], options["out"], result)
-        if name == "cpu" or any(isinstance(one, str | torch.device) and str(one) == "cpu" for one in values):
+        if name == "cpu" or names_cpu(values):
             return tree_map_only(Tensor, Tensor.clone, result)  # these are now the CPU's own
         return self._place(result, home, call, (copies, options))
 
@@ -178,6 +179,10 @@ def _written_back(targets: Any, copies: Any, result: Any) -> Any:
         if copy is not target:
             (target if target.shape == copy.shape else target.resize_(copy.shape)).copy_(copy)
     return None if result is None else targets
+
+
+def names_cpu(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, str | torch.device) and str(value) == "cpu" for value in values)
 
 
 def names_float64(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:

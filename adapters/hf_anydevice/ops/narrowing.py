@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,10 +16,11 @@ from .float64 import NARROW, names_float64
 
 # Up to here, float32 holds every whole number.
 _EXACT_UP_TO = 2**24
+_REFUSAL = re.compile(r"Cannot convert a (\w+ Tensor to float64|float64 Tensor to)")
 
 
-def is_refusal(error: TypeError) -> bool:
-    return "float64" in str(error)
+def is_refusal(error: BaseException) -> bool:
+    return isinstance(error, TypeError) and _REFUSAL.search(str(error)) is not None
 
 
 def when_refused(retry: Callable[..., Any]) -> Original:

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map
 from ..._messages import warn_once
 from ..._modes import is_traced
 from ...backends import Backend
-from ...ops.float64 import NARROW, Refused, names_float64
+from ...ops.float64 import NARROW, Refused, names_cpu, names_float64
 from ...ops.narrowing import is_refusal, retry_narrowed
 from ...patching import Original, Patcher
 
@@ -53,6 +53,8 @@ class Float64(Refused):
         with torch._C.DisableTorchFunction():
             copies = tree_map(self._to_cpu, (arguments, options))
             result = function(*copies[0], **copies[1])
+            if names_cpu((*arguments, *options.values())):
+                return result
             home = torch.empty(0, dtype=torch.uint8, device=self._backend.device_type).device
             result = self._place(result, home, functools.partial(function, *arguments), copies)
         warn_once(f"{self._backend.name} has no float64, so what the script computes in it runs on the CPU.")

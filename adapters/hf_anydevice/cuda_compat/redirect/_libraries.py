@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ._devices import Devices
 
 _Adapter = Callable[[ModuleType, "Devices", Patcher], None]
-_PARAMETERS = ("device", "device_map", "execution_device", "main_device", "torch_device")
+_PARAMETERS = ("device", "device_map", "execution_device", "main_device", "onload_device", "torch_device")
 
 
 def _translating(*paths: str) -> _Adapter:
@@ -54,6 +54,7 @@ ADAPTERS: dict[str, _Adapter] = {
         "load_checkpoint_and_dispatch",
     ),
     "accelerate.utils.modeling": _translating("load_checkpoint_in_model", "set_module_tensor_to_device"),
+    "diffusers.hooks.group_offloading": _translating("apply_group_offloading"),
     "peft.peft_model": _translating("PeftModel.from_pretrained", "PeftModel.load_adapter"),
     "safetensors.torch": _translating("load_file"),
     "torch._dynamo": _adapt_compiler,

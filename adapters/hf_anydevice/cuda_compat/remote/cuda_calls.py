@@ -16,7 +16,7 @@ HELPER = "__hf_anydevice__"
 DEVICE_KEYWORDS = ("device", "device_map", "map_location")
 _FROM_DATA = ("torch.tensor", "torch.as_tensor", "torch.asarray")
 _DEVICE_FIRST = ("torch.Generator", "torch.set_default_device")
-_PLAIN_DTYPE = re.compile(r".*\.dtype|torch\.[a-z0-9_]+")
+_PLAIN_DTYPE = re.compile(r".*\.dtype|torch\.\w+")
 _TAKES_A_DEVICE = re.compile(r"to|to_empty|new|new_(empty|full|ones|tensor|zeros)")
 # Without CUDA these give an answer, do nothing, or only warn.
 _WORKS_ANYWAY = re.compile(
@@ -125,8 +125,8 @@ class Float64Moves(_Calls):
         if self._full_name(node.func) in _FROM_DATA and names_a_device:
             _hand_over(node, "make", node.func)
         elif isinstance(node.func, ast.Attribute) and node.func.attr == "to":
-            has_target = node.args and not _PLAIN_DTYPE.fullmatch(self._full_name(node.args[0]))
-            if names_a_device or has_target:
+            target = self._full_name(node.args[0]) if node.args else "dtype"
+            if names_a_device or not (target.endswith("dtype") or _PLAIN_DTYPE.fullmatch(target)):
                 _hand_over(node, "to", node.func.value)
         return node
 

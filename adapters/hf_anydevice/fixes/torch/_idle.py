@@ -77,6 +77,7 @@ class Watch:
             around(module.Pipeline, "__init__")(self._see_loading)
         else:  # peft moves each new adapter to the CPU if the model is there, which is nobody's choice
             around(module.BaseTuner, "inject_adapter")(self._see_loading)
+            around(module.PeftModel, "load_adapter")(self._see_loading)
 
     def end(self) -> bool:
         """True for the one caller that ended it."""
@@ -155,6 +156,6 @@ def _multiply_adds(layer: torch.nn.Module, weights: list[Tensor], given: Tensor)
     """An estimate for linear, recurrent and convolution layers. A table of embeddings counts nothing."""
     if not (given.is_floating_point() and given.dim() and given.numel()):
         return 0
-    is_convolution = isinstance(layer, torch.nn.modules.conv._ConvNd)
-    rows = given.numel() // (max(layer.in_channels, 1) if is_convolution else given.shape[-1])  # type: ignore[type-var,operator]
+    features = layer.in_channels if isinstance(layer, torch.nn.modules.conv._ConvNd) else given.shape[-1]
+    rows = given.numel() // max(features, 1)
     return (rows + _ROWS_FOR_READING) * sum(weight.numel() for weight in weights if weight.dim() > 1)

@@ -25,7 +25,6 @@ _WANTS_CUDA = re.compile(
     r"|No module named 'flash_attn'|invalid type: 'torch\.mps\."
     r"|\b(no|needs?|requires?) (an? )?(CUDA|NVIDIA)|\bCUDA (\w+ ){0,2}(required|not available|unavailable)"
 )
-_REFUSES_FLOAT64 = re.compile(r"Cannot convert a (MPS Tensor to float64|float64 Tensor to MPS)")
 
 
 @fix(
@@ -34,7 +33,7 @@ _REFUSES_FLOAT64 = re.compile(r"Cannot convert a (MPS Tensor to float64|float64 
     "torch._dynamo",
     "transformers.modeling_utils",
     "transformers.pipelines.base",
-    "peft.tuners.tuners_utils",
+    "peft.peft_model",
     prevents="slowness",
     symptom="A script that looks only for CUDA runs its model on the CPU without a word.",
     upstream=_UPSTREAM,
@@ -62,11 +61,13 @@ def idle_device_hint(module: Any, backend: Backend, patch: Patcher) -> None:
 )
 def cuda_error_hint(torch: Any, backend: Backend, patch: Patcher) -> None:
     def pointer(error: BaseException) -> str | None:
+        from ...ops.narrowing import is_refusal
+
         if backend.is_redirected_to:
             return None
         if _WANTS_CUDA.search(str(error)):
             return f"this machine has {backend.name} in place of CUDA. To use it here, {_way_out()}."
-        if _REFUSES_FLOAT64.search(str(error)):
+        if is_refusal(error):
             return f"to run a program that uses float64 on {backend.name}, {_way_out()}."
         return None
 
