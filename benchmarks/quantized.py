@@ -201,6 +201,7 @@ def main() -> int:
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
     os.environ["HF_ANYDEVICE_PACKED"] = "1"
+    os.environ.setdefault("HF_ANYDEVICE_KERNELS", "0")  # plain torch takes the most memory
     table, is_missed = (
         Table("", "Figure", "At most", title="simulated " * is_simulated() + backend().name),
         False,

@@ -158,6 +158,7 @@ def test_results_that_are_not_finite_get_no_time(bench, models):
         ("absent", [], "cannot load"),
         ("resnet", [], "runs language models"),
         ("bert", ["--task", "generate"], "cannot generate"),
+        ("gpt2", ["--task", "packed"], "no kernels for packed weights on cpu"),
         ("gpt2", ["--length", "33"], "at most 32 tokens"),
     ],
 )

@@ -297,11 +297,13 @@ def test_bench_and_a_shared_result_hold_the_speed_of_decoding(monkeypatch, capsy
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 40])
-def test_a_dense_model_and_a_mixture_compile_whole_with_their_gradients(dense, tmp_path, tokens):
-    expected = build("qwen3_moe", **MIXTURE)
-    for pair in (dense, (load(_quantizers.gptq(expected, tmp_path)), expected)):
+def test_a_dense_model_and_a_mixture_compile_whole_with_their_gradients(dense, mixture, tokens):
+    for pair in (dense, mixture):
         results = []
-        for model in (torch.compile(pair[0], backend="aot_eager", fullgraph=True, dynamic=False), pair[1]):
+        for model in (
+            torch.compile(pair[0], backend="aot_eager", fullgraph=True, dynamic=tokens > 1),
+            pair[1],
+        ):
             inputs = torch.randn(1, tokens, 64, generator=torch.Generator().manual_seed(0))
             inputs = inputs.to(model.device).requires_grad_()
             logits = model(inputs_embeds=inputs, use_cache=False).logits

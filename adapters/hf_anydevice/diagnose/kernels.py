@@ -113,10 +113,15 @@ def half_precision(device: torch.device) -> torch.dtype:
     )
 
 
+def may_have_kernels(backend: Backend) -> bool:
+    """A plug-in without Triton has none at all, and may not even hold the parts."""
+    return backend.is_known_upstream or backend.kernel_language() is not None
+
+
 def survey(backend: Backend, device: torch.device) -> Iterator[tuple[str, dict[str, Any]]]:
     """For each format: the "rung" that decodes a token, and the "verdicts" of those that were tried."""
-    if not (backend.is_known_upstream or backend.kernel_language()):
-        return  # such a plug-in has no kernel at all, and may not even hold the parts
+    if not may_have_kernels(backend):
+        return
     dtype = half_precision(device)
     for name, make in FORMATS.items():
         try:

@@ -20,7 +20,7 @@ from ..ops.trials import machine
 from ..ops.trials.apart import in_own_thread, leaving_no_trace
 from ..ops.trials.store import Store, edition_of
 from . import vendors
-from .trial import Call, NoEvidence, Trial, Verdict
+from .trial import Call, Trial, Verdict
 
 PLAIN = "plain torch"
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -107,7 +107,7 @@ class _Climb:
         if best.kernels is None and Verdict.SLOWER in verdicts.values():
             warn_once(
                 f"the kernel for {self._format} weights is slower than plain torch on this device, "
-                "and is not used where it is."
+                "so plain torch serves those calls."
             )
         return Choice(best, verdicts)
 
@@ -148,6 +148,9 @@ class _Climb:
         """No verdict if the trial shows nothing. The text is the error of a broken kernel."""
         try:
             trial = Trial(self._call, self._plain, self._backend)
+        except Exception:  # plain torch gives nothing to compare with, which is no fault of the kernel
+            return None, ""
+        try:
             if not trial.is_right(rung.kernels):
                 return Verdict.WRONG, ""
             if rival is None:
@@ -155,7 +158,7 @@ class _Climb:
             is_faster = trial.is_faster(rung.kernels, rival.kernels or self._plain)
             return Verdict.FASTER if is_faster else Verdict.SLOWER, ""
         except Exception as error:  # each compiler fails in its own way
-            if isinstance(error, NoEvidence) or self._backend.is_out_of_memory(error):
+            if self._backend.is_out_of_memory(error):
                 return None, ""
             return Verdict.BROKEN, _summary(error)
 

@@ -41,8 +41,8 @@ class Call(NamedTuple):
     encoding: Encoding
     parts: Parts
     dtype: torch.dtype
-    # The inputs that are multiplied, or the rows that are expanded or looked up.
-    count: int
+    # How many inputs are multiplied, or rows expanded or looked up.
+    length: int
     has_bias: bool = False
     # Whether a product is over chosen experts.
     is_stack: bool = False
@@ -50,10 +50,6 @@ class Call(NamedTuple):
     @property
     def device(self) -> torch.device:
         return self.parts["codes"].device
-
-
-class NoEvidence(Exception):
-    """The matrix is all zeros, or its values overflow, so a comparison would show nothing."""
 
 
 class Trial:
@@ -65,7 +61,7 @@ class Trial:
         self._run: Callable[[Any], Tensor]
         self._run, expected, typical = self._product() if call.use == "product" else self._expansion()
         if not 0 < float(expected.abs().max()) < torch.finfo(call.dtype).max:
-            raise NoEvidence
+            raise ValueError("the values are all zero, or overflow, so a comparison would show nothing")
         self._expected, self._allowed = expected, (expected.abs() + typical) * _TOLERANCES[call.dtype]
 
     def is_right(self, kernels: Any) -> bool:
@@ -122,7 +118,7 @@ class Trial:
 
     def _spread(self, total: int) -> Tensor:
         """Numbers from the last down to the first."""
-        numbers = torch.linspace(total - 1, 0, self._call.count, dtype=torch.float64)
+        numbers = torch.linspace(total - 1, 0, self._call.length, dtype=torch.float64)
         return numbers.long().to(self._call.device)
 
     def _normal(self, *shape: int, scale: float) -> Tensor:

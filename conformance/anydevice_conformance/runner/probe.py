@@ -69,10 +69,11 @@ def _decoding() -> dict[str, Any] | None:
 
     from hf_anydevice import backends
     from hf_anydevice.diagnose.bench import decoding, display
+    from hf_anydevice.diagnose.kernels import may_have_kernels
     from hf_anydevice.diagnose.privacy import public_text
 
     backend = backends.for_device(device := hf_anydevice.device())
-    if backend is None or backend.is_software_renderer():
+    if backend is None or not may_have_kernels(backend):
         return None
     found = display.decoding_as_json(decoding.measure(backend, device))
     for decoder in found["decoders"]:

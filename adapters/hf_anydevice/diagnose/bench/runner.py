@@ -21,6 +21,7 @@ from ... import backends
 from ..._messages import UsageError
 from .._devices import name_of, synchronize
 from .._simulation import is_simulated
+from ..kernels import may_have_kernels
 from . import decoding, workloads
 from .display import Run
 from .memory import TensorPeak
@@ -37,14 +38,11 @@ def run(plan: Plan) -> tuple[Run, bool]:
     transformers.logging.set_verbosity_error()
     device = hf_anydevice.device()
     backend, has_model = backends.for_device(device), set(plan.tasks) != {"packed"}
-    if backend is None and not has_model:
-        raise UsageError(
-            f"weights stay packed only on the devices that this package serves, and this is {device}. "
-            "`hf-anydevice doctor` may say why."
-        )
+    decodes = "packed" in plan.tasks and backend is not None and may_have_kernels(backend)
+    if not (has_model or decodes):
+        raise UsageError(f"this package has no kernels for packed weights on {device}. Try --task generate.")
     model = workloads.load(plan) if has_model else None
     cases = cases_for(plan, model, device) if has_model else []
-    decodes = backend is not None and "packed" in plan.tasks
     results = measure_all(model, cases, plan.length)
     measurements, decoded = [], None
     console = Console(stderr=True)

@@ -34,10 +34,6 @@ class Format:
         """None for a format that no kernel reads."""
         return None
 
-    def reads(self, role: str) -> bool:
-        """False for a part that is kept only to be saved again."""
-        return True
-
 
 @dataclass(frozen=True)
 class Floats(Format):
@@ -111,9 +107,6 @@ class Gptq(Format):
     def encoding(self) -> Encoding:
         shape = self.rows, self.columns, self.bits, (1, self.group_size)
         return Encoding("gptq", *shape, zero=self.zero_bias, has_ordered_groups=not self.is_reordered)
-
-    def reads(self, role: str) -> bool:
-        return role != "groups" or self.is_reordered
 
 
 @dataclass(frozen=True)

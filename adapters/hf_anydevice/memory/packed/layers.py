@@ -49,7 +49,16 @@ class Packed(Module):
         return self.compute(*arguments, **options)
 
     def compute(self, *arguments: Any, **options: Any) -> Any:
-        return self.plain_class.forward(self._plain_copy(), *arguments, **options)
+        if not torch.compiler.is_dynamo_compiling():
+            return self.plain_class.forward(self._plain_copy(), *arguments, **options)
+        # The compiler cannot copy a layer, and the graph that it makes never sees this one change.
+        for name in self.packed_names:
+            self._parameters[name] = self.matrix(name).values()  # type: ignore[assignment]
+        try:
+            return self.plain_class.forward(self, *arguments, **options)
+        finally:
+            for name in self.packed_names:
+                self._parameters[name] = None
 
     def _plain_copy(self) -> Module:
         plain = _shallow_copy(self)

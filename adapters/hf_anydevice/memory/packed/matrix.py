@@ -31,17 +31,10 @@ class Matrix(Module):
         super().__init__()
         self.shape, self.is_transposed, self.budget = parameter.shape, is_transposed, budget
         self.formats = [block.format for block in stored.blocks]
-        bands = [
-            (form, {role: entry.dtype for role, entry in parts.items() if form.reads(role)})
-            for form, parts in stored.blocks
-        ]
-        self.layout = layout_of(bands)
-        # The buffers that the layout names, and the type of each that is not used as the integers it holds.
-        self._reads = [
-            (f"{role}_{number}", dtype if dtype in FLOATS else None)
-            for number, (_, types) in enumerate(bands)
-            for role, dtype in types.items()
-        ]
+        types = [{role: entry.dtype for role, entry in block.parts.items()} for block in stored.blocks]
+        self.layout = layout_of(list(zip(self.formats, types, strict=True)))
+        # The buffers in the layout's order, with the type of each that is not used as the integers it holds.
+        self._reads = [(name, one.dtype if one.dtype in FLOATS else None) for name, one in stored.entries()]
         # For each buffer: its type in the file, and its name there, or one name for each expert.
         self.origins = {name: (entry.dtype, entry.members or entry.name) for name, entry in stored.entries()}
         for name, entry in stored.entries():
