@@ -25,9 +25,9 @@ class Standing(str, enum.Enum):
 
 MEANINGS = {
     Standing.PASSED: "works",
-    Standing.MENDED: "works only with hf-anydevice",
-    Standing.FAILED: "fails even with it",
-    Standing.EXCUSED: "left out on this device",
+    Standing.MENDED: "needs hf-anydevice",
+    Standing.FAILED: "even with it",
+    Standing.EXCUSED: "left out",
     Standing.NOT_RUN: "not known",
 }
 

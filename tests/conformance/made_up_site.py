@@ -84,7 +84,7 @@ _FAILS = {"stock": FAIL, "patched": FAIL, "mended_by": []}
 _SKIPS = {"stock": SKIP, "patched": SKIP, "mended_by": []}
 _ON_THE_CARD = {
     RESUMES: {"patched": UNREACHED, "mended_by": []},
-    RESTORES: {"stock": PASS, "mended_by": []},
+    RESTORES: {"stock": UNREACHED, "mended_by": []},
     OFFLOADED: {"cpu": UNREACHED, "stock": UNREACHED, "patched": UNREACHED, "mended_by": []},
 }
 _ON_THE_OLD_RELEASE = {

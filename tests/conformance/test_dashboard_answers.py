@@ -129,6 +129,7 @@ def test_a_device_is_known_by_its_nicknames_its_chip_and_its_releases(visit, sit
     }.items():
         answer = ask(page, f"resume {words}")
         assert (answer.runs, len(answer.tones)) == (runs, len(runs)), words
+    assert ask(page, "resume M4 Pro").runs == [M4]
 
 
 def test_a_model_is_found_by_the_names_that_people_use(visit, site):
@@ -177,6 +178,7 @@ def test_a_stopped_run_gives_no_all_clear(visit, site):
     page = visit(site)
     answer = ask(page, "resume 7900")
     assert (answer.tests[RESUMES], answer.tones) == (["not run"], ["unknown"])
+    assert "1 that passed did not run without hf-anydevice" in answer.text
     answer = ask(page, "4-bit 7900")
     assert (answer.tests, answer.tones) == ({FOUR_BIT: ["mended"]}, ["unknown"])
     assert "stopped early" in answer.text

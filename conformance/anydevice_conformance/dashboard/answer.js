@@ -82,6 +82,8 @@ function sentence(run, { tests, isVerdict }) {
   const words = size ? [`${testCount(size)}: `, ...countWords(counts), ". "] : ["Not known: it included none of these tests. "];
   const remarks = [seenOnHardware(run, counts)];
   if (size && size < tests.length) remarks.push(`It did not include the other ${number(tests.length - size)} below.`);
+  const untried = tests.map((test) => cellOf(run, test)).filter(({ standing, stock }) => standing === "passed" && stock === "not run");
+  if (untried.length) remarks.push(`${number(untried.length)} that passed did not run without hf-anydevice.`);
   if (!run.isFinished) remarks.push("It was stopped early.");
   return element(
     "p",

@@ -54,7 +54,7 @@ class Column:
     @property
     def summary(self) -> str:
         main = [f"{name} {version}" for name, version in self.releases.items() if name in _MAIN_RELEASES]
-        return ", ".join([self.system, *main])
+        return ", ".join(dict.fromkeys([self.system, *main, *self.apart]))
 
     @property
     def facts(self) -> dict[str, str]:

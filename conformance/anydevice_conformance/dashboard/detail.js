@@ -6,7 +6,7 @@ function explanation(cell) {
   const lines = [];
   if (cell.standing === "excused" || cell.standing === "not run") lines.push([cell.why]);
   if (data.unexpected.includes(cell.verdict)) lines.push([element("b", { class: "alarm" }, cell.verdict), cell.doubt ? `. ${cell.doubt}` : ""]);
-  if (cell.fixes) lines.push(["Mended by ", element("code", {}, cell.fixes), cell.symptoms ? `. Without it: ${cell.symptoms}` : ""]);
+  if (cell.standing === "mended" && cell.fixes) lines.push(["Mended by ", element("code", {}, cell.fixes), cell.symptoms ? `. Without it: ${cell.symptoms}` : ""]);
   if (cell.known) lines.push([cell.known === cell.why ? "Listed as a known failure." : `Listed as a known failure: ${cell.known}`]);
   return lines.map((words) => element("p", {}, ...words));
 }

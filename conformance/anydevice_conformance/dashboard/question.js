@@ -4,7 +4,7 @@ const LONGEST_PHRASE = 5;
 // Each has a model and perhaps a variant, so that "M4" finds an M4 Max, and "M4 Max" no plain M4.
 const CHIPS = [
   ["Apple", /\b(m[1-9])(?: ?(pro|max|ultra))?\b/g],
-  ["AMD", /\b(mi) ?(\d{2,3})([ax])?\b/g],
+  ["AMD", /\bmi[ -]?(\d{2,3})([ax])?\b/g],
   ["AMD", /\b(gfx\d{2,4}[a-z]?|[678][689]0m)\b/g],
   ["AMD", /\b(?:rx ?|[rw])?(5[5-7]00|[6-9][1-9][05]0|[89]0[5-7]0) ?(xtx|xt|gre|s)?\b/g],
   ["Cambricon", /\bmlu[ -]?(\d{3})(?:-([a-z]\d+))?\b/g],
@@ -18,9 +18,10 @@ const TEST_NAME = /\S*(?:test_|::|\.py\b)[^\s[]*(?:\[.*\])?/g;
 const CHECKPOINT = /^([a-z]?\d+[a-z]?\d*[a-z]?|instruct|chat|base|large|small|medium|mini|tiny|turbo|xl|(un)?cased|coder|dev|meta|google|openai|microsoft|facebook|mistralai|ai)$/;
 
 // A wish narrows the runs. Of several wishes about one thing, any will do.
-function chipWish(device, pattern, said, parts) {
-  const isSame = (found) => parts.every((part, place) => !part || part === found[place + 1]);
-  return { about: device, said: said.toUpperCase(), fits: (run) => [...`${run.title} ${run.name}`.toLowerCase().matchAll(pattern)].some(isSame) };
+function chipWish(device, pattern, said, [model, variant]) {
+  const chipsOf = (run) => [...`${run.title} ${run.name}`.toLowerCase().matchAll(pattern)].filter((chip) => chip[1] === model);
+  const fits = (run) => chipsOf(run).some((chip) => !variant || chip[2] === variant);
+  return { about: device, said: said.toUpperCase(), fits, isNear: (run) => chipsOf(run).length > 0 };
 }
 
 function releaseWish(said, name, version) {

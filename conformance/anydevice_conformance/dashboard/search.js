@@ -10,8 +10,9 @@ function runsAskedFor({ devices, wishes }) {
   const unmet = [];
   function narrowed(runs, about) {
     const own = wishes.filter((wish) => wish.about === about);
-    unmet.push(...own.filter(({ fits }) => !runs.some(fits)).map(({ said }) => said));
-    const fitting = runs.filter((run) => own.some(({ fits }) => fits(run)));
+    const missed = own.filter(({ fits }) => !runs.some(fits));
+    unmet.push(...missed.map(({ said }) => said));
+    const fitting = runs.filter((run) => own.some(({ fits }) => fits(run)) || missed.some(({ isNear }) => isNear?.(run)));
     return fitting.length ? fitting : runs;
   }
   const runsOf = (device) => data.runs.filter((run) => run.devices.includes(device));

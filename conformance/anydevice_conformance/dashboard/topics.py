@@ -41,7 +41,7 @@ _EIGHT_BIT = r"8 ?bit|\bint8\b|bitsandbytes 8\b"
 TASKS = (
     Topic(
         "Train",
-        "train trainer fine-tune finetuner tune pretrain learn backward backpropagation",
+        "train fine-tune finetuner tune pretrain learn backward backpropagation",
         rf"train|fine tun|backward|gradient|checkpointing|checkpointed|optimizer|liger|{_RESUMING}"
         r"|^architectures|^peft|^trl",
         implied="loss step loop data dataset full llm",
@@ -132,10 +132,13 @@ TOPICS = (
     Topic("LoRA and other adapters", "peft adapter", r"^peft|\bq?lora\b|adapter"),
     Topic("LoRA", "lora", r"\b(q?lora|loraconfig|loraplus|lorafa)\b", implied="adapter"),
     Topic("QLoRA", "qlora", r"\bqlora\b|lora trains on weights that stay packed", implied="adapter"),
+    Topic("Trainer", "trainer", r"trainer|^trl|^smoke|qlora trains"),
     Topic("trl", "trl rlhf", r"\btrl\b"),
     Topic("accelerate", "accelerate", r"\baccelerat(e|or)\b"),
     Topic("4-bit", "4bit four-bit int4 q4 load-in-4bit", _FOUR_BIT, implied="weight"),
     Topic("8-bit", "8bit eight-bit int8 load-in-8bit", _EIGHT_BIT, implied="weight"),
+    *(Topic(name, name, rf"\b{name.lower()}\b", implied="format") for name in ("AWQ", "GGUF", "GPTQ", "MLX")),
+    Topic("device maps", "device-map", r"device map|automatic map|auto placement|dispatch", implied="auto"),
     Topic("bitsandbytes", "bitsandbytes bnb", r"bitsandbytes|\bbnb\b|four bit experts"),
     Topic("float8", "float8 fp8", r"float8|\bfp8\b"),
     Topic("bfloat16", "bfloat16 bf16", r"\b(bfloat16|bf16)\b", implied="precision"),
@@ -153,8 +156,13 @@ TOPICS = (
     ),
     Topic("packed samples", "packing padding-free", r"packing|packed row", implied="sequence sample"),
     Topic("mixtures of experts", "moe expert mixture", r"expert|mixture|\bmoe\b|mixtral"),
-    Topic("speech", "speech audio asr transcribe transcription", r"speech|audio|whisper|wav2vec"),
-    Topic("vision", "vision vlm", r"vision|\bvit\b|picture"),
+    Topic(
+        "speech",
+        "speech audio asr transcribe transcription",
+        r"speech|audio|whisper|wav2vec",
+        implied="recognition text",
+    ),
+    Topic("vision", "vision vlm image-classification", r"vision|\bvit\b|picture"),
     Topic("remote code", "remote-code trust-remote-code custom-code", r"\bremote\b"),
     Topic("torch.compile", "compile compiler compilation dynamo", r"\bcompile", is_proof=False),
     Topic(

@@ -38,17 +38,17 @@ _FILLERS = """
 a able about actually after again air all already also am an and any anybody anyone anything are aren as at
 be been before being both bought box broke broken but buy by can cannot cant card chip code compare
 compatible computer correct correctly could crash currently d desktop device did didn do does doesn doesnt
-doing don dont during each either enough error even ever every everything face fail failure find fine for
-from get give go going good got gpu graphics guys had has have hello help here hey hf hf-anydevice hi home
-how hugging huggingface i if in into is isn issue it its just kind know laptop let library like ll local
-locally look m machine make many max may me mean mend might mine model more most much must my need new nice
-no not now of often ok okay old on one only onto or other our own pass pc please possible pro problem
+doing don dont during each either enough error even ever every everything face fail failure file find fine
+for from get give go going good got gpu graphics guys had has have hello help here hey hf hf-anydevice hi
+home how hugging huggingface i if in into is isn issue it its just kind know laptop let library like ll
+local locally look m machine make many max may me mean mend might mine model more most much must my need new
+nice no not now o of often ok okay old on one only onto or other our own pass pc please possible pro problem
 program properly pytorch question re ready really reliable result right run s safe safely same say script
 see seem server should show simple since so some somehow someone something sort status still such support
 sure t take tell test than thanks that the their them then there these they thing this through to today too
-torch transformers trust try ultra under up us usable use ve versus very via vs want was way we well were
-what whats when whether which while who why will with won wonder wont work workstation worth would yes yet
-you your
+torch transformers true trust try ultra under up us usable use ve versus very via vs w want was way we well
+were what whats when whether which while who why will with won wonder wont work workstation worth would yes
+yet you your
 """
 _ENDINGS = ("", "s", "e", "es", "ed", "ing", "er", "ion", "ation", "able", "ly", "y", "ies", "ied")
 _stem = functools.cache(snowballstemmer.stemmer("english").stemWord)
