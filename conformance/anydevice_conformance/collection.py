@@ -45,7 +45,7 @@ def _check(result: Result, source: Path) -> None:
         raise ConformanceError(
             f"{source} is marked as {device.kind}, but its device is simulated. Ask for the unedited file."
         )
-    if not (_progress(result)[1] or result.errata):
+    if not (_progress(result)[1] or result.errata or result.kernels):
         raise ConformanceError(f"{source} holds no outcome: its run stopped first. Ask for a longer run.")
 
 

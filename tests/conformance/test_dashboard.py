@@ -99,6 +99,24 @@ def test_regressions_and_an_interrupted_run_are_shown(show, sample):
     expect(page.get_by_role("dialog")).to_be_hidden()
 
 
+def test_the_kernels_trials_are_shown_and_their_speed_only_for_hardware(show, sample):
+    decoders = [
+        {"weights": "q4_0", "tokens_per_second": 41.25, "share_of_bandwidth": 0.6, "rung": "metal"},
+        {"weights": "float16", "limit": "out of memory"},
+    ]
+    sample |= {
+        "kernels": {"q4_0": {"rung": "metal", "verdicts": {"metal": "faster"}}},
+        "decoding": {"model": "A small decoder", "bandwidth": 1e11, "decoders": decoders},
+        "tests": [],
+    }
+    page = show(sample, on_other_devices(sample)[1])
+    expect(page.get_by_role("status")).to_contain_text("These results hold no test.")
+    real, simulated = (" ".join(text.split()) for text in page.locator(".card").all_text_contents())
+    assert "q4_0: 41.2 tokens a second, 60% of the memory's bandwidth (metal) float16: out of memory" in real
+    assert "q4_0 uses metal; metal: faster" in simulated
+    assert "tokens a second" not in simulated
+
+
 def test_a_reason_leads_to_its_tests(show, sample):
     page = show(sample)
     page.get_by_text("Why excused").click()

@@ -33,6 +33,7 @@ function notesOnRuns({ question, runs, chosen, isGone, isAtOdds, untested, unmet
 function whyNoTests({ question, matching, inRuns, runs }, view) {
   const { terms, unknown, typed, place, wordsOf } = question;
   const asking = (words) => linkTo({ q: words }, words);
+  if (!allTests.length) return ["These results hold no test."];
   if (inRuns.length) return [`Show is set to “${view.get("show")}”, which fits none of the ${testCount(inRuns.length)}. `, linkTo({ show: [] }, "Show all")];
   if (view.has("group") || view.has("why")) return ["No test fits both the search and the filter above."];
   if (matching.length) {

@@ -12,7 +12,7 @@ from datetime import timezone
 
 import msgspec
 
-from ..results import UNEXPECTED, Device, Environment, Kind, Result, Status, Test
+from ..results import UNEXPECTED, Decoding, Device, Environment, Kind, Result, Rungs, Status, Test
 
 _MAKERS = {"mlu": "Cambricon", "mps": "Apple", "ocl": "OpenCL", "rocm": "AMD", "vulkan": "Vulkan"}
 _KINDS = (Kind.HARDWARE, Kind.SOFTWARE, Kind.SIMULATED)
@@ -87,6 +87,16 @@ class Column:
     @property
     def present_errata(self) -> dict[str, str]:
         return {name: state for name, state in self.errata.items() if state not in _ABSENT_ERRATA}
+
+    @property
+    def kernels(self) -> dict[str, Rungs]:
+        return {name: rungs for run in self.runs for name, rungs in (run.kernels or {}).items()}
+
+    @property
+    def decoding(self) -> Decoding | None:
+        """Any other time is the host's, and would be taken for the device's."""
+        measured = [run.decoding for run in self.runs if run.decoding]
+        return measured[-1] if measured and self.device.kind is Kind.HARDWARE else None
 
     @property
     def command(self) -> str:
