@@ -126,3 +126,6 @@ def float64_buffers(modeling: Any, backend: Backend, patch: Patcher) -> None:
         return original(model, *arguments, **options)
 
     patch.around(modeling.PreTrainedModel, "to")(when_refused(narrow_buffers))
+    # The original has borrowed the name of torch's method, under which pickle would not find it.
+    replacement = modeling.PreTrainedModel.to
+    replacement.__module__, replacement.__qualname__ = modeling.__name__, "PreTrainedModel.to"
