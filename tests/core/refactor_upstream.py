@@ -22,6 +22,7 @@ def state_of(fix):
     from hf_anydevice import backends
 
     wanted = {*fix.waits_for, "accelerate", "transformers", "transformers.models.auto", "torch"}
+    wanted |= {module.removesuffix(".*") for module in fix.waits_for}
     wanted |= {module.partition(".")[0] for module in fix.waits_for}
     for family in (module.removesuffix("*") for module in fix.waits_for if module.endswith("*")):
         wanted |= set([name for name in sys.modules if name.startswith(family)][:1])
