@@ -33,6 +33,20 @@ class Model(PreTrainedModel):
     def forward(self, input_ids):
         return (input_ids[0, 0].to(torch.float64) + 1e-10 - 1).float()
 """
+HUB_KERNEL = """
+def flash_attn_func(*arguments, **options):
+    raise LookupError("the Hub's kernel ran")
+
+flash_attn_varlen_func = flash_attn_with_kvcache = flash_attn_func
+"""
+HUB_KERNEL_METADATA = {
+    "name": "flash-attn4",
+    "id": "_flash_attn4_test",
+    "version": 2,
+    "license": "Apache-2.0",
+    "python-depends": [],
+    "backend": {"type": "cpu"},
+}
 
 
 @pytest.mark.parametrize("implementation", ["flash_attention_2", "anydevice"])
@@ -84,6 +98,76 @@ def test_a_hub_kernel_is_tried_first_and_its_error_is_told(device, caplog):
     model = build("causal", "gpt_oss", "flash_attention_2", depth=1)
     assert model.config._attn_implementation == "flash_attention_2"
     assert any("metal-flash-sdpa did not load (" in message for message in caplog.messages)
+
+
+FLASH_NAMES = [
+    "flash_attention_3",
+    "flash_attention_4",
+    "paged|flash_attention_2",
+    "paged|flash_attention_3",
+    "kernels-community/flash-attn",
+    "kernels-community/flash-attn2@v1.0.0",
+    "kernels-community/vllm-flash-attn3:flash_attn_varlen_func",
+    "paged|kernels-community/metal-flash-sdpa@main:flash_attn_varlen_func",
+    "someone/flash-attention-3",
+]
+
+
+@pytest.mark.parametrize("name", FLASH_NAMES)
+def test_each_name_of_flash_attention_and_each_way_to_give_it(name, device, tmp_path):
+    reference, ids = build("causal", "llama", "eager", depth=1), tokens(1, 6)
+    reference.save_pretrained(tmp_path)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    models = [load(tmp_path, attn_implementation=name), build("causal", "llama", name, depth=1)]
+    if transformers.__version__ >= "5":  # earlier releases take no name from the file
+        settings = json.loads((tmp_path / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(settings | {"attn_implementation": name}))
+        models.append(load(tmp_path))
+    if HAS_INTERFACE:
+        models.append(load(tmp_path, attn_implementation="eager"))
+        models[-1].set_attn_implementation(name)
+    for model in models:
+        assert model.config._attn_implementation.endswith("flash_attention_2")
+        assert_close(run(model.to(device), ids).logits, run(reference, ids).logits)
+
+
+@pytest.mark.parametrize("name", ["flash_attention_9", "kernels-community/flash-mla", "flash/attention"])
+def test_a_name_of_something_else_is_still_refused(name):
+    with pytest.raises((ValueError, ImportError)):
+        build("causal", "llama", name, depth=1)
+
+
+@pytest.mark.skipif(not HAS_INTERFACE, reason="this release has no gpt-oss")
+@pytest.mark.parametrize("name", ["flash_attention_3", "kernels-community/vllm-flash-attn3"])
+def test_a_model_with_sinks_takes_the_other_names(name, device):
+    model, ids = build("causal", "gpt_oss", name, depth=1), tokens(1, 6)
+    expected = run(build("causal", "gpt_oss", "eager", depth=1), ids).logits
+    assert_close(run(model.to(device), ids).logits, expected)
+
+
+@pytest.mark.skipif(not HAS_INTERFACE, reason="configs do not list their parts")
+def test_every_part_of_a_model_learns_the_name_that_is_served():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.LlavaConfig(
+        text_config={"model_type": "llama", "vocab_size": 8, **sizes},
+        vision_config={"model_type": "clip_vision_model", **sizes},
+    )
+    model = transformers.LlavaModel._from_config(config, attn_implementation="kernels-community/flash-attn3")
+    parts = model.config, model.config.text_config, model.config.vision_config
+    assert {part._attn_implementation for part in parts} == {"flash_attention_2"}
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="this release loads kernels in another way")
+def test_a_hub_kernel_that_loads_wins(device, tmp_path, monkeypatch):
+    pytest.importorskip("kernels")
+    build_folder = tmp_path / "build" / "torch-universal"
+    build_folder.mkdir(parents=True)
+    (build_folder / "__init__.py").write_text(HUB_KERNEL)
+    (build_folder / "metadata.json").write_text(json.dumps(HUB_KERNEL_METADATA))
+    monkeypatch.setenv("LOCAL_KERNELS", f"kernels-community/flash-attn4={tmp_path}")
+    model = build("causal", "llama", "kernels-community/flash-attn4", depth=1)
+    with pytest.raises(LookupError, match="the Hub's kernel ran"):
+        run(model.to(device), tokens(1, 6))
 
 
 def test_float64_stays_on_the_cpu_in_a_forward_that_packing_wraps_too(device, tmp_path):

@@ -46,6 +46,37 @@ def test_kernels(profile):
     run_tests("test_properties.py", "test_dropout.py", "test_contract.py", "-k", chosen, simulate=profile)
 
 
+@pytest.mark.parametrize(
+    ("profile", "chosen"),
+    [
+        ("mps", "window or closure or blocks or nan"),
+        *(pytest.param(profile, "", marks=pytest.mark.slow) for profile in ("mps", "rocm", "mlu")),
+    ],
+)
+def test_flex_attention(profile, chosen):
+    run_tests("on_device_flex.py", "-k", chosen, simulate=profile, HF_HUB_OFFLINE="1")
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [
+        "mps,memory=64MiB,max_buffer=4MiB",
+        *(
+            pytest.param(f"{p},memory=12MiB", marks=pytest.mark.slow)
+            for p in ("rocm,arch=gfx1030", "rocm", "mlu")
+        ),
+    ],
+)
+def test_unusual_calls_of_sdpa(profile):
+    run_tests("on_device_sdpa.py", simulate=profile)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", ["mps", "rocm,arch=gfx1030", "mlu"])
+def test_the_backends_of_diffusers(profile):
+    run_tests("on_device_diffusers.py", simulate=profile, HF_HUB_OFFLINE="1")
+
+
 def test_fixed_tiles_on_a_mac():
     run_tests("on_device_squares.py", simulate="mps")
 
@@ -89,11 +120,12 @@ def test_an_installed_flash_attn_wins_if_it_imports(imports, tmp_path):
         pytest.skip("this release imports flash_attn with every model")
     code = """
         import small_models, torch
-        model = small_models.build("causal", "llama", "flash_attention_2").half().cuda()
-        model(torch.ones(1, 4, dtype=torch.long).cuda())
+        for name in ("flash_attention_2", "flash_attention_3", "kernels-community/flash-attn2"):
+            model = small_models.build("causal", "llama", name, depth=1).half().cuda()
+            model(torch.ones(1, 4, dtype=torch.long).cuda())
     """
     finished = run_code(code, simulate="rocm", cwd=HERE, PYTHONPATH=str(tmp_path), HF_HUB_OFFLINE="1")
-    assert ("the vendor's kernel ran" in finished.stdout) == imports
+    assert finished.stdout.count("the vendor's kernel ran") == (3 if imports else 0)
 
 
 @pytest.mark.slow

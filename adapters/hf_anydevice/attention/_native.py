@@ -136,9 +136,8 @@ def _ask_device(
     enable_gqa: bool,
 ) -> bool:
     backend = None if query.is_cpu else backends.for_device(query.device)
-    if backend is not None:
-        return backend.fuses_attention(query, key, value, mask, dropout_p, is_causal, enable_gqa)
+    ask = torch_fuses_attention if backend is None else backend.fuses_attention
     try:
-        return torch_fuses_attention(query, key, value, mask, dropout_p, is_causal, enable_gqa)
-    except NotImplementedError:
+        return ask(query, key, value, mask, dropout_p, is_causal, enable_gqa)
+    except RuntimeError:  # torch cannot be asked, or has no kernel for the call among those that are allowed
         return False

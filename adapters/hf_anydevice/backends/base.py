@@ -71,6 +71,8 @@ class Backend:
     # Whether it builds and keeps a graph for each operator and shape, which also makes each call slow.
     compiles_each_shape = False
     pools_to_any_size = True
+    # Whether its compiled flex attention gives only the result, and only for common shapes.
+    has_partial_flex_attention = False
     # Whether the table of errata has rows for it, and the variables that make torch choose other kernels.
     has_errata = False
     kernel_variables: tuple[str, ...] = ()
@@ -168,6 +170,10 @@ class Backend:
 
     def total_memory(self, device: torch.device) -> int | None:
         return self.module.get_device_properties(device).total_memory
+
+    def fits_one_tensor(self, values: int, size: int) -> bool:
+        """Whether operators take a tensor of so many values and bytes, however much memory is free."""
+        return True
 
     def memory_bandwidth(self) -> float:
         """Bytes a second, as the maker states it, or 0 if that is unknown."""

@@ -17,6 +17,7 @@ _FUSED_BACKWARD = "aten::_scaled_dot_product_efficient_attention_backward"
 # Of the kernel that torch had before it could be asked which calls it fuses.
 _HAS_INFERENCE_KERNEL = not is_older("torch", "2.13")
 _FUSED_HEAD_SIZES = (32, 64, 72, 80, 96, 128, 256)
+_MOST_VALUES = 2**31 - 1  # MPSGraph flattens a tensor for some operators, and takes no longer dimension
 _BACKWARD_BYTES_A_SCORE = 3 * 4  # the weights and two gradients, in float32
 # Apple's figures in GB/s, rounded, for the lowest of each kind of chip.
 _BANDWIDTHS = {"Ultra": 800, "Max": 300, "Pro": 150, "M1": 68, "": 100}
@@ -58,6 +59,7 @@ class Mps(Backend):
     compiles_each_shape = True  # pytorch/pytorch#181213
     # Read in each release's binary: to try them would start the driver.
     pools_to_any_size = has_reached("torch", "2.16")
+    has_partial_flex_attention = True
     has_errata = True
     kernel_variables = ("PYTORCH_MPS_PREFER_METAL", "PYTORCH_MPS_FAST_MATH", "PYTORCH_ENABLE_MPS_FALLBACK")
 
@@ -108,6 +110,10 @@ class Mps(Backend):
     def total_memory(self, device: torch.device) -> int | None:
         return torch.mps.recommended_max_memory() if hasattr(torch.mps, "recommended_max_memory") else None
 
+    def fits_one_tensor(self, values: int, size: int) -> bool:
+        largest_buffer = getattr(torch._C, "_mps_maxBufferLength", None)  # an older torch does not say
+        return values <= _MOST_VALUES and (largest_buffer is None or size < largest_buffer())
+
     def memory_bandwidth(self) -> float:
         return next(figure for kind, figure in _BANDWIDTHS.items() if kind in self.description()) * 1e9
 
@@ -139,6 +145,7 @@ class Mps(Backend):
             is_fused = super().fuses_attention(query, key, value, mask, dropout_p, is_causal, enable_gqa)
             return is_fused and (not needs_grad or self._backward_fits(query, key))
         has_kernel = query.shape[-1] in _FUSED_HEAD_SIZES and value.shape[-1] == query.shape[-1]
+        has_kernel &= query.ndim == key.ndim == 4
         return _HAS_INFERENCE_KERNEL and has_kernel and not needs_grad and dropout_p == 0
 
     def _backward_fits(self, query: Tensor, key: Tensor) -> bool:

@@ -168,6 +168,7 @@ def _supply_bindings(settings: Settings) -> None:
         _mps_is_on_macos_or_newer=lambda *version: settings.macos >= version,
         _mps_has_mpp=lambda: False,
         _mps_get_name=lambda: f"Apple {_chip_name(settings.chip)} (simulated)",
+        _mps_maxBufferLength=lambda: settings.max_buffer or settings.memory,
         _mps_get_core_count=lambda: 10,
         _mps_acquireEvent=lambda enable_timing: next(event_numbers),
         _mps_releaseEvent=lambda event: recorded_at.pop(event, None),

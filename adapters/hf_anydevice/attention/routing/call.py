@@ -33,6 +33,20 @@ class Call(NamedTuple):
         query, key, value = self[:3]
         return torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
 
+    def in_four_dimensions(self) -> Call | None:
+        """All that stands before the heads becomes the batch. None if the tensors do not broadcast."""
+        query, key, value, mask = self[:4]
+        ranks = [part.ndim for part in self[:3]]
+        if min(ranks) < 2 + self.enable_gqa or (mask is not None and not 2 <= mask.ndim <= max(ranks)):
+            return None
+        try:
+            batch = torch.broadcast_shapes(*(part.shape[:-3] for part in self[:3]))
+            mask = None if mask is None else _folded(mask, batch, may_share=True)
+        except RuntimeError:
+            return None
+        query, key, value = (_folded(part, batch, may_share=False) for part in self[:3])
+        return self._replace(query=query, key=key, value=value, attn_mask=mask)
+
     def suits_own_kernels(self) -> bool:
         """Also false for a wrong call, so that it ends in torch's own error."""
         query, key, value, mask = self[:4]
@@ -52,6 +66,13 @@ class Call(NamedTuple):
         is_mask = mask.dtype == torch.bool or mask.is_floating_point()
         # A learned bias needs a gradient as large as the scores themselves.
         return broadcasts and is_mask and not (self.is_causal or mask.requires_grad)
+
+
+def _folded(tensor: Tensor, batch: torch.Size, may_share: bool) -> Tensor:
+    last = (1, *tensor.shape)[-3:]
+    if may_share and tensor.ndim <= len(batch) + 3 and tensor.shape[:-3].numel() == 1:
+        return tensor.reshape(1, *last)
+    return tensor.expand(*batch, *last).reshape(batch.numel(), *last)
 
 
 def read_sdpa(arguments: tuple[Any, ...], options: dict[str, Any]) -> Call | None:

@@ -6,6 +6,7 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ...ops.autocast import autocast
 from .._dispatch import attend, attend_under_mask
@@ -45,3 +46,12 @@ def fastest(call: Call, only_tiled: bool = False) -> Tensor:
 
 
 tiled = functools.partial(fastest, only_tiled=True)
+
+
+def folded(call: Call) -> Tensor:
+    """For a call that is not in four dimensions. In four the device may fuse it, but only to first order."""
+    rank, four = max(part.ndim for part in call[:3]), call.in_four_dimensions()
+    assert four is not None
+    batch = torch.broadcast_shapes(*(part.shape[:-3] for part in call[:3]))
+    out = fastest(four, only_tiled=call.needs_grad() or call.dropout_p > 0 or forward_ad._current_level >= 0)
+    return out.view((*batch, *out.shape[1:])[-rank:])

@@ -30,9 +30,9 @@ _WORTH_SAVING = 2**24
 
 def sdpa_overflows(call: Call) -> bool:
     query, key, mask = call.query, call.key, call.attn_mask
-    if query.ndim != 4 or key.ndim != 4:
+    if query.ndim < 2 or key.ndim < 2:
         return False
-    scores = query.shape[:3].numel() * key.shape[2]
+    scores = max(query.shape[:-2].numel(), key.shape[:-2].numel()) * query.shape[-2] * key.shape[-2]
     if scores < _WORTH_SAVING and scores * _RUNNING < total_memory(query.device) * _TINY_LAYER:
         return False
     kept = scores * (_KEPT + _KEPT_FOR_DROPOUT * bool(call.dropout_p))
@@ -40,12 +40,13 @@ def sdpa_overflows(call: Call) -> bool:
     is_worth_saving = current.record.saves_memory and is_training and scores >= _WORTH_SAVING
     if not (
         is_worth_saving
+        or _outgrows_one_tensor(query.device, scores, _KEPT)
         or _overflows(query.device, scores * _RUNNING, kept, call.needs_grad(), call.dropout_p)
     ):
         return False
     is_built = mask is None or type(mask) is Tensor
     with unobserved():
-        sample = mask if is_built else query.new_ones(1, 1, 1, key.shape[2], dtype=torch.bool)
+        sample = mask if is_built else query.new_ones(1, 1, 1, key.shape[-2], dtype=torch.bool)
         q, k, v = map(autocast, call[:3])
         if not fuses(q, k, v, sample, call.dropout_p, call.is_causal, call.enable_gqa):
             return True
@@ -57,10 +58,27 @@ def sdpa_overflows(call: Call) -> bool:
 def eager_overflows(query: Tensor, key: Tensor, options: dict[str, Any]) -> bool:
     scores = query.shape[:3].numel() * key.shape[2]
     # Beside a softcap the softmax is in float32, and the tanh is kept too. Beside sinks it is not.
-    kept = scores * (2 * _KEPT if options.get("softcap") else autocast_dtype(query).itemsize)
+    width = _KEPT if options.get("softcap") else autocast_dtype(query).itemsize
+    kept = scores * width * (2 if options.get("softcap") else 1)
     needs_grad = torch.is_grad_enabled() and query.requires_grad
     running = kept + 2 * scores * autocast_dtype(query).itemsize
-    return _overflows(query.device, running, kept, needs_grad, options.get("dropout", 0))
+    if running < total_memory(query.device) * _TINY_LAYER:
+        return False
+    dropout_p = options.get("dropout", 0)
+    return _outgrows_one_tensor(query.device, scores, width) or _overflows(
+        query.device, running, kept, needs_grad, dropout_p
+    )
+
+
+def flex_overflows(query: Tensor, key: Tensor) -> bool:
+    """Uncompiled, torch's flex attention builds all the scores, and keeps none for the backward pass."""
+    scores = query.shape[:3].numel() * key.shape[2]
+    return scores * _RUNNING > total_memory(query.device) or _outgrows_one_tensor(query.device, scores, _KEPT)
+
+
+def _outgrows_one_tensor(device: torch.device, values: int, bytes_each: int) -> bool:
+    backend = backends.for_device(device)
+    return backend is not None and not backend.fits_one_tensor(values, values * bytes_each)
 
 
 def _overflows(device: torch.device, running: int, kept: int, needs_grad: bool, dropout_p: float) -> bool:

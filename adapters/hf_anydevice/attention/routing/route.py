@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from . import kernels, reasons, room
 from .call import Call, kind_of, read_layer, read_sdpa
 from .masks import DescribedMask, as_tensor
 from .running import current
+from .switches import with_math_kernel
 
 
 def choose(call: Call) -> Callable[[Call], Tensor] | None:
@@ -23,9 +25,12 @@ def choose(call: Call) -> Callable[[Call], Tensor] | None:
         return None
     is_packed = isinstance(call.attn_mask, DescribedMask) and call.attn_mask.pattern.lengths is not None
     may_overflow = reasons.get("sdpa-memory") == call.query.device.type
-    if (is_packed or (may_overflow and room.sdpa_overflows(call))) and call.suits_own_kernels():
+    if not (is_packed or (may_overflow and room.sdpa_overflows(call))):
+        return None
+    if call.suits_own_kernels():
         return kernels.fastest if is_packed else kernels.tiled
-    return None
+    folded = call.in_four_dimensions()
+    return kernels.folded if folded is not None and folded.suits_own_kernels() else None
 
 
 def sdpa(stock: Original, *arguments: Any, **options: Any) -> Any:
@@ -35,15 +40,21 @@ def sdpa(stock: Original, *arguments: Any, **options: Any) -> Any:
         return stock(*arguments, **options)
     is_in_model = not torch.compiler.is_dynamo_compiling() and current.record.models
     kind = kind_of(arguments, options) if is_in_model else None
-    if (kind and kind in current.record.left_alone) or (call := read_sdpa(arguments, options)) is None:
-        return stock(*arguments, **options)
-    if kernel := choose(call):
-        return kernel(call)
-    if kind:
-        current.record.left_alone.add(kind)
-    if type(call.attn_mask) is not DescribedMask:
-        return stock(*arguments, **options)
-    return stock(*map(as_tensor, arguments), **{name: as_tensor(value) for name, value in options.items()})
+    try:
+        if (kind and kind in current.record.left_alone) or (call := read_sdpa(arguments, options)) is None:
+            return stock(*arguments, **options)
+        if kernel := choose(call):
+            return kernel(call)
+        if kind:
+            current.record.left_alone.add(kind)
+        if type(call.attn_mask) is not DescribedMask:
+            return stock(*arguments, **options)
+        return stock(*map(as_tensor, arguments), **{name: as_tensor(part) for name, part in options.items()})
+    except RuntimeError:
+        again = functools.partial(sdpa, stock, *arguments, **options)
+        if (result := with_math_kernel(again, arguments[0] if arguments else options.get("query"))) is None:
+            raise
+        return result
 
 
 def anydevice(

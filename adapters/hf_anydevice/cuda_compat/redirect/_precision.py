@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...patching import Original, Patcher
-from ._callers import called_by_script, show
+from ._callers import called_by_script
 from ._devices import Devices, rewrite_arguments
 from ._tensors import replace
 
 
 def install(devices: Devices, patch: Patcher) -> None:
     _forward_tf32(devices, patch)
-    _keep_math_attention(patch)
     # Without it, as on MPS in torch 2.4, torch warns that CUDA's is off, and the script runs in float32.
     if torch.amp.autocast_mode.is_autocast_available(devices.type):
         _redirect_autocast(devices, patch)
@@ -73,20 +71,3 @@ def _forward_tf32(devices: Devices, patch: Patcher) -> None:
 
     patch.set(switches, "__getattr__", read)
     patch.set(switches, "__setattr__", write)
-
-
-def _keep_math_attention(patch: Patcher) -> None:
-    """A script that insists on NVIDIA's flash kernel gets the device's best kernel instead of an error."""
-    attention = importlib.import_module("torch.nn.attention")
-    cuda = torch.backends.cuda
-    stock_choice, stock_switches, stock_switch = attention.sdpa_kernel, cuda.sdp_kernel, cuda.enable_math_sdp
-
-    def sdpa_kernel(backends: Any, *more: Any, **options: Any) -> Any:
-        wanted = list(backends) if isinstance(backends, list | tuple) else [backends]
-        return stock_choice(list(dict.fromkeys([*wanted, attention.SDPBackend.MATH])), *more, **options)
-
-    def sdp_kernel(enable_flash: bool = True, enable_math: bool = True, *more: Any, **options: Any) -> Any:
-        return stock_switches(enable_flash, True, *more, **options)
-
-    show(attention, {"sdpa_kernel": sdpa_kernel}, patch)
-    show(cuda, {"sdp_kernel": sdp_kernel, "enable_math_sdp": lambda enabled: stock_switch(True)}, patch)

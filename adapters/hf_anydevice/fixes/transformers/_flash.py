@@ -1,7 +1,8 @@
-"""Makes transformers accept `flash_attention_2`, and hands it our functions when it asks for flash_attn's."""
+"""Makes transformers accept flash attention, and hands it our functions when it asks for flash_attn's."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from types import SimpleNamespace
@@ -17,17 +18,8 @@ from ...backends import Backend
 from ...cuda_compat.packages.flash_attn import VERSION
 from ...cuda_compat.remote import imports
 from ...patching import Original, Patcher
-
-FLASH = "flash_attention_2"
-# A model that lists its kernels needs more than flash_attn 2 has. This one adds sinks, which we have too.
-_KERNEL_WITH_SINKS = "flash_attention_4"
-
-
-def lacks_flash_attn() -> bool:
-    """Whether no working flash_attn is installed. Asking may start the driver."""
-    from transformers.utils import is_flash_attn_2_available
-
-    return not (is_flash_attn_2_available() and imports.real_one_imports())
+from . import _flash_names as names
+from ._flash_names import FLASH, PAGED, lacks_flash_attn
 
 
 def serve_flash_attention(modeling_utils: Any, patch: Patcher, backend: Backend | None) -> None:
@@ -47,7 +39,7 @@ def _serve_loader(flash_utils: Any, patch: Patcher) -> None:
 
     @patch.around(flash_utils, "_lazy_imports")
     def _(original: Original, implementation: Any, *arguments: Any, **options: Any) -> Any:
-        if implementation in (FLASH, None) and lacks_flash_attn():
+        if implementation in (FLASH, PAGED + FLASH, None) and lacks_flash_attn():
             return (*functions, bert_padding.pad_input, bert_padding.unpad_input)
         return original(implementation, *arguments, **options)
 
@@ -61,45 +53,48 @@ def _serve_loader(flash_utils: Any, patch: Patcher) -> None:
 
 
 def _accept_name(modeling_utils: Any, flash_utils: Any, patch: Patcher, backend: Backend | None) -> None:
-    def is_ours(model: Any, name: str | None) -> bool:
-        offers_flash = model._supports_flash_attn or getattr(model, "_supports_flash_attn_2", False)
-        if name != FLASH or not offers_flash:
-            return False
-        kernels = getattr(model, "_compatible_flash_implementations", None) or [FLASH]
-        return (FLASH in kernels or _KERNEL_WITH_SINKS in kernels) and lacks_flash_attn()
+    # A model asks once for each of its parts, and each failure may have waited for the network.
+    failed: set[tuple[str, bool]] = set()
+    upstream_kernel = functools.partial(names.upstream_kernel, flash_utils=flash_utils, backend=backend)
 
-    def hub_kernel(model: Any) -> str | None:
-        """The one that upstream would fetch for this device. Beside an idle plug-in, that is NVIDIA's."""
-        device = backend.name if backend and backend.is_available() else "cuda"
-        offered = getattr(model, "_compatible_flash_implementations", None) or [FLASH]
-        for name in [FLASH] if FLASH in offered else offered:
-            kernel = getattr(flash_utils, "FLASH_ATTN_KERNEL_FALLBACK", {}).get(name, name)
-            if device in getattr(flash_utils, "FLASH_ATTN_KERNEL_DEVICES", {}).get(kernel, ()):
-                return kernel if modeling_utils.is_kernels_available() else None
-        return None
-
-    def choose(original: Original, model: Any, name: str | None, *rest: Any, **options: Any) -> str:
-        if not is_ours(model, name):
+    def choose(original: Original, model: Any, name: Any, *rest: Any, **options: Any) -> str:
+        if not (names.is_flash(name) and names.can_serve(model)):
             return original(model, name, *rest, **options)
-        if original.__name__.startswith("_check") and (kernel := hub_kernel(model)):
+        plain = name.removeprefix(PAGED)
+        if plain == FLASH and not lacks_flash_attn():
+            return original(model, name, *rest, **options)
+        trusts_all = bool(options.get("allow_all_kernels"))
+        if original.__name__.startswith("get"):  # it loads nothing, and knows a Hub kernel that has loaded
+            is_loaded = names.is_hub_kernel(plain) and name in modeling_utils.ALL_ATTENTION_FUNCTIONS
+            if is_loaded or names.is_installed(plain):
+                return original(model, name, *rest, **options)
+        elif (kernel := upstream_kernel(model, plain)) and (kernel, trusts_all) not in failed:
             try:
                 return original(model, name, *rest, **options)
-            except Exception as error:  # offline, or no build for this torch
-                cause = error.__context__ or error  # upstream raises that flash_attn is missing in its place
-                warn_once(f"{kernel} did not load ({cause!r:.300}), so flash attention runs on our kernels.")
-        return _prepare(model, flash_utils, patch)
+            except Exception as error:  # offline, no `kernels`, or no build for this device and torch
+                failed.add((kernel, trusts_all))
+                cause = error.__context__ or error  # upstream may raise that flash_attn is missing instead
+                runner = "our kernels" if lacks_flash_attn() else "flash_attn 2"
+                warn_once(f"{kernel} did not load ({cause!r:.300}), so flash attention runs on {runner}.")
+        # In some releases the prefix chooses another function, which reads a paged cache.
+        is_paged = name != plain and PAGED + FLASH in modeling_utils.ALL_ATTENTION_FUNCTIONS
+        served = PAGED * is_paged + FLASH
+        names.rename_in_parts(model.config, name, served)
+        if lacks_flash_attn():
+            return _prepare(model, served, flash_utils, patch)
+        return original(model, served, *rest, **options)
 
     for method in ("get_correct_attn_implementation", "_check_and_adjust_attn_implementation"):
         patch.around(modeling_utils.PreTrainedModel, method)(choose)
 
 
-def _prepare(model: Any, flash_utils: Any, patch: Patcher) -> str:
+def _prepare(model: Any, name: str, flash_utils: Any, patch: Patcher) -> str:
     if substitute := _substitute(type(model), model.config):
         return substitute
     _invite_modules(type(model), patch)
     forced = {} if hasattr(flash_utils, "_loaded_implementation") else {"force_import": True}
     flash_utils.lazy_import_flash_attention(FLASH, **forced)
-    return FLASH
+    return name
 
 
 def _substitute(cls: type, config: Any) -> str | None:
@@ -132,6 +127,12 @@ def _suit_gpt2(modeling_utils: Any, patch: Patcher) -> None:
 
 def _serve_attention_classes(modeling_utils: Any, flash_utils: Any, patch: Patcher) -> None:
     """Before the attention interface, flash_attn was imported once, and each model had a class for it."""
+
+    @patch.around(modeling_utils.PreTrainedModel, "_autoset_attn_implementation")
+    def _(original: Original, cls: Any, config: Any, *arguments: Any, **options: Any) -> Any:
+        if names.is_flash(config._attn_implementation):
+            config._attn_implementation = FLASH
+        return original(cls, config, *arguments, **options)
 
     @patch.around(modeling_utils.PreTrainedModel, "_check_and_enable_flash_attn_2")
     def _(original: Original, cls: Any, config: Any, *arguments: Any, **options: Any) -> Any:

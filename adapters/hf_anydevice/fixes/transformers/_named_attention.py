@@ -10,7 +10,8 @@ from ...attention.routing.masks import describe_masks
 from ...attention.routing.route import anydevice
 from ...attention.routing.running import record_models
 from ...patching import Original, Patcher, is_older
-from ._flash import FLASH, serve_flash_attention
+from ._flash import serve_flash_attention
+from ._flash_names import FLASH
 
 NAME = "anydevice"
 

@@ -120,7 +120,7 @@ def fused_switch(modeling_utils: Any, backend: Backend, patch: Patcher) -> None:
     "flash-attention",
     "transformers.modeling_utils",
     prevents="errors",
-    symptom='attn_implementation="flash_attention_2" raises unless a vendor\'s flash_attn is installed.',
+    symptom="Asking for flash attention raises, unless a vendor's flash_attn or a kernel from the Hub loads.",
     upstream=f"{_SOURCE}/modeling_flash_attention_utils.py",
 )
 def flash_attention(modeling_utils: Any, backend: Backend, patch: Patcher) -> None:
@@ -139,7 +139,7 @@ def flash_attention(modeling_utils: Any, backend: Backend, patch: Patcher) -> No
     releases={"transformers": ">=5.9"},
 )
 def flash_graphs(initialization: Any, backend: Backend, patch: Patcher) -> None:
-    from ._flash import FLASH, lacks_flash_attn
+    from ._flash_names import FLASH, lacks_flash_attn
 
     @patch.around(initialization, "resolve_continuous_batching_config")
     def _(original: Original, config: Any, cb_config: Any, *arguments: Any, **options: Any) -> Any:

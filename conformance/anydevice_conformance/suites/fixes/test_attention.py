@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -120,6 +121,45 @@ def test_flash_attention_matches_eager_on_a_padded_batch(
     model = _model(model_type, "flash_attention_2", **settings).to(device)
     logits = model(ids.to(device), attention_mask=mask.to(device)).logits.cpu()
     _assert_close(logits[mask.bool()], expected[mask.bool()])
+
+
+@pytest.mark.fix("flash-attention")
+@pytest.mark.parametrize("name", ["flash_attention_3", "flash_attention_4"])
+def test_later_releases_of_flash_attention_are_served(device: torch.device, name: str) -> None:
+    ids = _tiny.tokens(2, 12)
+    expected = _model("llama", "eager")(ids).logits
+    _assert_close(_model("llama", name).to(device)(ids.to(device)).logits, expected)
+
+
+@pytest.mark.fix("sdpa-kernel-choice", fails_with="RuntimeError: No available kernel")
+@pytest.mark.filterwarnings("ignore:.*(kernel|attention)")
+def test_attention_runs_where_only_the_flash_kernel_is_allowed(device: torch.device) -> None:
+    states = torch.randn(1, 2, 12, 8, generator=torch.Generator().manual_seed(0))
+    there = states.to(device)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # no flash kernel takes float32
+        out = scaled_dot_product_attention(there, there, there, is_causal=True)
+        assert not torch.backends.cuda.math_sdp_enabled()
+    _assert_close(out, scaled_dot_product_attention(states, states, states, is_causal=True))
+
+
+@pytest.mark.fix("flex-attention", fails_with="Error: FlexAttention (does not support|is only supported)")
+def test_flex_attention_trains(device: torch.device) -> None:
+    if torch.__version__ < "2.6" or device.type == "cuda":
+        pytest.skip("is about the devices that flex attention refuses, from torch 2.6")
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    states = torch.randn(1, 2, 12, 16, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    distance = torch.arange(12)[:, None] - torch.arange(12)
+    bias = (-0.25 * distance).masked_fill(distance < 0, -torch.inf)
+    expected = scaled_dot_product_attention(states, states, states, bias)
+    there = states.detach().to(device).requires_grad_()
+    causal = create_block_mask(lambda b, h, q, k: k <= q, None, None, 12, 12, device=device)
+    out = flex_attention(there, there, there, lambda score, b, h, q, k: score - 0.25 * (q - k), causal)
+    _assert_close(out, expected.detach())
+    out.square().sum().backward()
+    expected.square().sum().backward()
+    assert there.grad is not None and states.grad is not None
+    _assert_close(there.grad, states.grad)
 
 
 @pytest.mark.fix("flash-attention-autocast", fails_with=r"assert \[torch.float32\] ==", tox="line-m")

@@ -157,3 +157,17 @@ def test_audioldm2_offloads_to_the_device_when_none_is_named(device: torch.devic
     pipeline = kind(**parts, scheduler=None, tokenizer=None, tokenizer_2=None, feature_extractor=None)
     pipeline.enable_model_cpu_offload()
     assert pipeline.unet(torch.ones(2)).device.type == device.type
+
+
+@pytest.mark.fix("diffusers-attention-backends", fails_with="RuntimeError: .*'_flash_3' is not usable")
+def test_a_diffusion_model_with_flash_attention_3(device: torch.device) -> None:
+    test_memory.test_flash_attention(_FLUX, "_flash_3", device)
+
+
+@pytest.mark.fix("diffusers-xformers", fails_with="ModuleNotFoundError: .*xformers")
+def test_a_diffusion_model_that_is_asked_to_use_xformers(device: torch.device) -> None:
+    _tiny.needs_accelerator(device)
+    model = _small.model(_FLUX)
+    expected = _small.call(model, CPU)
+    model.to(device).enable_xformers_memory_efficient_attention()
+    assert (_small.call(model, device).cpu() - expected).norm() < 0.03 * expected.norm()
