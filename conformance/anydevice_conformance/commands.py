@@ -52,7 +52,6 @@ def share(options: argparse.Namespace) -> int:
     import platformdirs
 
     from . import runner
-    from .runner import targets
 
     if not (options.out.is_dir() and os.access(options.out, os.W_OK)):
         raise ConformanceError(f"cannot write into {options.out}. Name a folder of yours with --out.")
@@ -62,12 +61,14 @@ def share(options: argparse.Namespace) -> int:
         jobs=3,  # only on a simulated device: a real one gets one process at a time
         timeout=120,
         deadline=time.monotonic() + 60 * options.minutes,
+        asks_questions=True,
     )
-    [(cached, result)] = runner.run(wanted, printing.new_console(stderr=True)).items()
-    if _exit_status([result], wanted.deadline) != _INTERRUPTED:
-        result.errata = targets.errata(result.device)
-        result.kernels = targets.kernels(result.device)
-        result.decoding = targets.decoding(result.device)
+    progress = printing.new_console(stderr=True)
+    progress.print(
+        f"This takes about {options.minutes} min, and sends nothing. "
+        "Ctrl-C stops it, and the same command then goes on from there."
+    )
+    [(cached, result)] = runner.run(wanted, progress).items()
     path = options.out / f"hf-anydevice-{cached.name}"
     results.write(result, path)
     cached.unlink()

@@ -16,7 +16,7 @@ import pytest
 
 from anydevice_conformance import printing, results, runner
 from anydevice_conformance.errors import ConformanceError
-from anydevice_conformance.runner import catalogue, network
+from anydevice_conformance.runner import catalogue, job, journal, network, targets
 from anydevice_conformance.runner.attribution import find_fix
 from interpreters import environment, heed_ctrl_c, run, run_code
 
@@ -253,6 +253,30 @@ def test_a_real_device_gets_one_process_at_a_time_and_each_lane_a_turn(checkout)
     options = runner.Options(root / "out", jobs=3, deadline=time.monotonic() + 15)
     [result] = runner.run_parts(parts, [device], options, printing.new_console()).values()
     assert [str(getattr(result.tests[0], mode).status) for mode in results.MODES] == ["pass"] * 3
+
+
+@pytest.mark.slow
+def test_a_stop_lets_a_trial_end(checkout):
+    root = checkout(
+        test_hooks="""
+        def test_it():
+            if DEVICE == "cpu":
+                from hf_anydevice.ops.trials.apart import in_own_thread
+                in_own_thread(lambda: (note("began"), time.sleep(2), note("ended")))
+                time.sleep(600)
+        """
+    )
+    [part] = catalogue.prepare("accelerate", {"accelerate": root}, "", ())
+    records = journal.Journal(root / "journal")
+
+    def stop_once_it_began():
+        if (root / "tests/ran").exists():
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        wanted = job.Job("CPU", part, records.path, timeout=600)
+        job.finish(wanted, targets.variables(None, "cpu", ""), records, stop_once_it_began)
+    assert [line.split()[0] for line in ran(root)] == ["began", "ended"]
 
 
 def wait_until(condition):

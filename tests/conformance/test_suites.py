@@ -46,7 +46,7 @@ def test_a_short_subset_of_the_tests_of_accelerate(tmp_path):
 @pytest.mark.slow
 def test_share_leaves_one_file_in_the_time_given(tmp_path):
     finished = run(
-        "-m", "hf_anydevice.cli", "conformance", "share", "--minutes=1", simulate="mps", cwd=tmp_path
+        "-m", "hf_anydevice.cli", "conformance", "share", "--minutes=2", simulate="mps", cwd=tmp_path
     )
     [path] = tmp_path.iterdir()
     result = results.read(path)
@@ -57,6 +57,9 @@ def test_share_leaves_one_file_in_the_time_given(tmp_path):
         "worked round",
         "absent",
     )
+    assert "about 2 min" in finished.stderr
+    steps = ["runtime on", "probes of known", "trials of our", "decoding speed", "fixes on"]
+    assert sorted(steps, key=finished.stderr.index) == steps
     assert result.kernels["Q4_K"].rung == "plain torch"
     assert [decoder.tokens_per_second > 0 for decoder in result.decoding.decoders] == [True, True]
     assert str(Path.home()) not in path.read_text()

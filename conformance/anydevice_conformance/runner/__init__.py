@@ -13,8 +13,8 @@ from rich.console import Console
 from .. import results, upstream
 from ..errors import ConformanceError
 from ..expectations import Expectations
-from ..results import FAILING, Device, Environment, Kind, Result, Status, Test
-from . import catalogue, targets
+from ..results import FAILING, STOCK_ONLY_SUITE, Device, Environment, Kind, Result, Status, Test
+from . import catalogue, questions, targets
 from .catalogue import Part
 from .journal import Journal
 from .progress import LiveProgress
@@ -35,6 +35,8 @@ class Options:
     timeout: float = 300
     # By `time.monotonic`. The run then stops as after Ctrl-C.
     deadline: float = math.inf
+    # Whether to record the device's errata, our kernels' trials and their speed.
+    asks_questions: bool = False
 
 
 def run(options: Options, console: Console) -> dict[Path, Result]:
@@ -74,9 +76,13 @@ def run_parts(
     is_finished = is_saved = False
     try:
         try:
-            with LiveProgress(console) as progress:
+            with LiveProgress(console, options.deadline) as progress:
                 schedule = Schedule(journal, progress, jobs, options.timeout, options.deadline)
-                schedule.run(devices, parts)
+                # What only hardware can tell us comes first, and gets all the time that it needs.
+                schedule.run(devices, [part for part in parts if part.suite == STOCK_ONLY_SUITE])
+                for device in devices if options.asks_questions else ():
+                    questions.ask(device, journal, console, options.deadline)
+                schedule.run(devices, [part for part in parts if part.suite != STOCK_ONLY_SUITE])
             is_finished = True
         except (KeyboardInterrupt, Stopped) as reason:
             why = "The time is up" if isinstance(reason, Stopped) else "Interrupted"
@@ -90,6 +96,8 @@ def run_parts(
         for device in devices:
             result = _assemble(journal, parts, device, environment, expectations[device])
             result.finished = is_finished
+            if options.asks_questions:
+                questions.add_answers(result, device, journal)
             name = re.sub(r"[^a-z0-9]+", "-", f"{result.device.name} {device.kind}")[:100]
             path = options.out / f"{name}-{journal.started:%Y%m%d-%H%M%S}.json"
             results.write(result, path)

@@ -5,37 +5,24 @@ pytest-xdist would restart it too, but learns of a crash from a pipe, which a fo
 
 from __future__ import annotations
 
-import contextlib
-import os
 import pickle
 import re
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import psutil
 
 from ..errors import ConformanceError
 from ..results import Outcome, Status
+from . import children
 from .catalogue import Part
 from .journal import Finished, Journal, Mended
 
 # A file that names the test in hand, or the suite during collection. The worker removes it when done.
 IN_HAND = "in-hand"
 _LOG_TAIL_BYTES = 20_000
-# Ctrl-C is for the runner, and must not be taken for a crash. A group is better than a session, where
-# Linux would forget that the run was started with `nice`.
-_OWN_GROUP: dict[str, Any] = (
-    {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
-)
-if sys.platform == "win32":  # which ignores both
-    _OWN_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 
 
 @dataclass(frozen=True)
@@ -63,13 +50,6 @@ def finish(job: Job, variables: Mapping[str, str], journal: Journal, meanwhile: 
             return
 
 
-def end_with_descendants(pid: int) -> None:
-    with contextlib.suppress(psutil.Error):
-        for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-
-
 def _attempt(
     job: Job, variables: Mapping[str, str], meanwhile: Callable[[], None]
 ) -> tuple[str, Outcome] | None:
@@ -79,32 +59,13 @@ def _attempt(
         in_hand, log = Path(folder, IN_HAND), Path(folder, "log")
         in_hand.write_text(job.part.suite, encoding="utf-8")
         Path(folder, "job").write_bytes(pickle.dumps(job))
-        with (
-            log.open("ab") as output,
-            subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.worker", "job"],
-                env={**variables, "TMPDIR": folder},
-                cwd=folder,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                **_OWN_GROUP,
-            ) as process,
-        ):
-            try:
-                while process.poll() is None:
-                    meanwhile()
-                    time.sleep(0.1)
-            finally:
-                if process.returncode is None:
-                    end_with_descendants(process.pid)
-                if sys.platform != "win32":  # what a dead worker started is no longer its descendant
-                    with contextlib.suppress(OSError):
-                        os.killpg(process.pid, signal.SIGKILL)
+        with log.open("ab") as output:
+            options = {"env": {**variables, "TMPDIR": folder}, "cwd": folder}
+            exit_status = children.run("worker", "job", meanwhile, stdout=output, stderr=output, **options)
         if not in_hand.exists():
             return None
         seconds = round(time.time() - in_hand.stat().st_mtime, 3)
-        status, message = _last_words(log, process.returncode, seconds)
+        status, message = _last_words(log, exit_status, seconds)
         return in_hand.read_text(encoding="utf-8"), Outcome(status, message, seconds)
 
 

@@ -46,7 +46,13 @@ class Noted(msgspec.Struct, tag=True):
     note: str
 
 
-_Record = Started | Listed | Finished | Mended | Noted
+class Answered(msgspec.Struct, tag=True):
+    device: str
+    question: str
+    answer: str
+
+
+_Record = Started | Listed | Finished | Mended | Noted | Answered
 
 
 class Journal:
@@ -61,6 +67,7 @@ class Journal:
         self.outcomes: dict[tuple[str, str], Outcome] = {}
         self.mended: dict[tuple[str, str], tuple[str, ...]] = {}
         self.notes: dict[tuple[str, str], None] = {}
+        self.answers: dict[tuple[str, str], str] = {}
         self._lock = threading.Lock()
         path.touch(mode=0o600)  # it holds the errors as they were raised, with the user's paths and names
         self._file, self._read = path.open("a+b", buffering=0), 0
@@ -129,3 +136,5 @@ class Journal:
                 self.mended[record.lane, record.test] = record.fixes
             case Noted():
                 self.notes[record.lane, record.note] = None
+            case Answered():
+                self.answers[record.device, record.question] = record.answer

@@ -14,6 +14,7 @@ import hf_anydevice
 from hf_anydevice._messages import UsageError
 
 from ..results import Device, Kind
+from . import children
 
 
 def _find() -> Device | None:
@@ -84,6 +85,8 @@ def _decoding() -> dict[str, Any] | None:
 _QUESTIONS: dict[str, Callable[[], Any]] = {"errata": _errata, "kernels": _kernels, "decoding": _decoding}
 
 if __name__ == "__main__":
+    if sys.argv[1:]:
+        children.end_with_the_runner()
     with contextlib.redirect_stdout(sys.stderr):
         found = _QUESTIONS[sys.argv[1]]() if sys.argv[1:] else _find()
-    print(f"\n{msgspec.json.encode(found).decode()}")
+    print(f"\n{msgspec.json.encode(found).decode()}", flush=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 
@@ -15,8 +16,8 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class LiveProgress:
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    def __init__(self, console: Console, deadline: float) -> None:
+        self._console, self._deadline = console, deadline
         self._bars = progress.Progress(
             progress.SpinnerColumn(),
             progress.TextColumn("{task.description}", markup=False),
@@ -49,7 +50,8 @@ class LiveProgress:
             if name not in self._tasks:
                 self._tasks[name] = self._bars.add_task(name)
             self._bars.update(self._tasks[name], completed=done, total=total, visible=done < total)
-            self._bars.update(self._heading, completed=sum(task.completed for task in self._bars.tasks[1:]))
+            ran, left = sum(task.completed for task in self._bars.tasks[1:]), self._time_left()
+            self._bars.update(self._heading, completed=ran, description=f"Running{left}")
             is_due = (
                 not self._console.is_terminal and time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES
             )
@@ -57,4 +59,9 @@ class LiveProgress:
                 self._done.add(name)
             if done == total or is_due:
                 self._last_line = time.monotonic()
-                self._console.print(f"{name}: ran {done} of {total}")
+                self._console.print(f"{name}: ran {done} of {total}{left}")
+
+    def _time_left(self) -> str:
+        if math.isinf(self._deadline):
+            return ""
+        return f" (at most {max(1, math.ceil((self._deadline - time.monotonic()) / 60))} min left)"

@@ -76,7 +76,7 @@ class Schedule:
 
     def _run(self, work: Sequence[tuple[Lane, Part]]) -> None:
         # Each process pays for its imports, so a part is split only to fill jobs that would stand idle.
-        shards = max(1, self.jobs // len(work))
+        shards = max(1, self.jobs // max(1, len(work)))
         self._in_parallel(
             [
                 (lane, part, {"shard": shard, "shards": shards})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.metadata
 import os
 import platform
@@ -10,12 +9,11 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
 from ..errors import ConformanceError
-from ..results import Decoding, Device, Environment, Kind, Mode, Rungs
+from ..results import Device, Environment, Kind, Mode
 
 _PACKAGES = (
     "hf-anydevice",
@@ -80,7 +78,8 @@ def variables(device: Device | None, mode: Mode, suite: str) -> dict[str, str]:
         own["HF_ANYDEVICE_SKIP"] = ",".join(filter(None, skipped))
     if device.profile and device.backend == "rocm":
         own["USE_HUB_KERNELS"] = "0"  # transformers would fetch AMD's binaries, which only a real card runs
-    own |= _kernels_if_simulated(device)
+    if device.profile:
+        own["HF_ANYDEVICE_KERNELS"] = "0"  # each would be compiled, only to prove slower than the CPU
     profile = device.profile
     # Some of its tests fill the card (they skip MPS), and a simulated card's memory is the host's.
     if profile and suite == "accelerate" and device.backend != "mps" and "memory=" not in profile:
@@ -114,44 +113,12 @@ def _choice(profile: str, chosen: str) -> dict[str, str]:
     return {name: value for name, value in choice.items() if value}
 
 
-def errata(device: Device) -> dict[str, str]:
-    """What the probes find on it."""
-    return _answer(device, "errata", dict[str, str]) or {}
-
-
-def kernels(device: Device) -> dict[str, Rungs]:
-    """What the trials find on it. They compare with plain torch, whose faults must be worked round."""
-    return (
-        _answer(device, "kernels", dict[str, Rungs], HF_ANYDEVICE="1", **_kernels_if_simulated(device)) or {}
-    )
-
-
-def decoding(device: Device) -> Decoding | msgspec.UnsetType:
-    found = _answer(device, "decoding", Decoding | None, HF_ANYDEVICE="1", **_kernels_if_simulated(device))
-    return found or msgspec.UNSET
-
-
-def _kernels_if_simulated(device: Device) -> dict[str, str]:
-    """There each of ours would be compiled, only to prove slower than the CPU."""
-    return {"HF_ANYDEVICE_KERNELS": "0"} if device.profile else {}
-
-
-def _answer(device: Device, question: str, kind: Any, **variables: str) -> Any:
-    """A probe or a trial that ends its process is not run again, so the question is asked three times."""
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        for _ in range(3):
-            if not (probe := _ask(device.profile, device.chosen, question, **variables)).returncode:
-                return msgspec.json.decode(probe.stdout.splitlines()[-1], type=kind)
-    return None
-
-
-def _ask(profile: str, chosen: str, *question: str, **variables: str) -> subprocess.CompletedProcess[str]:
+def _ask(profile: str, chosen: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        [sys.executable, "-m", f"{__package__}.probe", *question],
+        [sys.executable, "-m", f"{__package__}.probe"],
         env=_inherited()
         | _choice(profile, chosen)
-        | {"HF_ANYDEVICE": "0", "HF_ANYDEVICE_SKIP": skipped_fixes()}
-        | variables,
+        | {"HF_ANYDEVICE": "0", "HF_ANYDEVICE_SKIP": skipped_fixes()},
         capture_output=True,
         errors="replace",
         timeout=_PROBE_SECONDS,

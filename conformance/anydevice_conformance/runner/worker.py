@@ -10,7 +10,6 @@ import os
 import pickle
 import random
 import sys
-import threading
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,9 @@ import pytest
 import hf_anydevice
 
 from ..results import FAILING, Outcome, Status
-from . import seeding
+from . import children, seeding
 from .attribution import find_fix
-from .job import IN_HAND, Job, end_with_descendants
+from .job import IN_HAND, Job
 from .journal import Finished, Journal, Listed, Mended, Noted
 
 _COLLECTION_SECONDS = 900
@@ -146,18 +145,6 @@ def _end_after(seconds: float) -> None:
     faulthandler.dump_traceback_later(seconds, file=2, exit=True)
 
 
-def _end_with_the_runner() -> None:
-    """The runner holds our input open. If it is killed, we must end too, or the device stays in use."""
-    lifeline = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        end_with_descendants(os.getpid())
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 def _remove_rewritten_bytecode() -> None:
     """pytest caches it among our installed suites, under names that pip's uninstall would leave behind."""
     for cached in Path(__file__).parents[1].glob("suites/**/*-pytest-*.pyc"):
@@ -205,7 +192,7 @@ def _hide_mps() -> None:
 
 
 def main(job: Job) -> int:
-    _end_with_the_runner()
+    children.end_with_the_runner()
     faulthandler.enable(file=2)
     _end_after(_COLLECTION_SECONDS)
     if os.environ["ANYDEVICE_CONFORMANCE_DEVICE"] == "cpu" and sys.platform == "darwin":
