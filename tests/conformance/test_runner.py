@@ -167,7 +167,7 @@ def test_a_run_stops_at_its_deadline_and_goes_on_later(checkout):
     (root / "tests/go").touch()
     [tests] = run_without_torch(root)
     assert tests["test_it"].patched.status is results.Status.PASS
-    assert len(list((root / "out").iterdir())) == 1
+    assert not list((root / "out").glob(".unfinished-*"))
 
 
 @pytest.mark.slow
