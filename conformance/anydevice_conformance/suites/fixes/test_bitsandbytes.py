@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import os
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +34,17 @@ def bitsandbytes(device: torch.device) -> Any:
 def needs_float16_for_8bit(request: Any, device: torch.device) -> None:
     if "int8" in request.node.name and not _has_float16(device):
         pytest.skip("the device has no float16")
+
+
+@pytest.fixture(autouse=True)
+def spares_stock_the_compiler(request: Any) -> Iterator[None]:
+    """Stock retries a failed compile at every call. One check shows that, and the rest need not wait."""
+    import torch._dynamo
+
+    is_that_check = any("bitsandbytes-uncompiled" in mark.args for mark in request.node.iter_markers("fix"))
+    is_spared = os.environ.get("HF_ANYDEVICE") == "0" and not is_that_check
+    with torch._dynamo.config.patch(disable=True) if is_spared else contextlib.nullcontext():
+        yield
 
 
 def _has_float16(device: torch.device) -> bool:
