@@ -83,7 +83,8 @@ def test_expand_and_look_up(name):
 
 
 @pytest.mark.parametrize("name", DISTINCT)
-def test_rows_in_several_tiles_by_expert(name):
+def test_several_tiles_by_expert_as_for_a_warp_of_64(name, monkeypatch):
+    monkeypatch.setattr(shipped, "_warp_size", lambda: 64)
     rows = 75 if "gptq" in name or "awq" in name else 10
     check_product(sample(name, rows, 512, experts=2), torch.float32, experts=torch.tensor([1, 0]))
 
