@@ -85,6 +85,8 @@ def _rungs(call: Call, backend: backends.Backend) -> list[Rung]:
 
 
 class _Climb:
+    """The trials for one kind of call, from the lowest rung up."""
+
     def __init__(self, call: Call, plain: Any, backend: backends.Backend) -> None:
         self._call, self._plain, self._backend = call, plain, backend
         self._wish = _variables.wants_our_kernels()
@@ -115,10 +117,8 @@ class _Climb:
         kernel = f"{rung.name}, {self._format}, {self._call.dtype}"
         if kernel in _faults:
             return _faults[kernel]
-        name, is_timed = (
-            f"{kernel}: {self._details()}, against {rival.name}",
-            not (rung.is_ours and self._wish),
-        )
+        name = f"{kernel}: {self._details()}, against {rival.name}"
+        is_timed = not (rung.is_ours and self._wish)
         card = machine.describe(self._backend, self._call.device.index or 0)
         store = Store("kernels", Verdict, card, f"{edition_of(Path(__file__).parent)} {rung.release}".strip())
         advice = f"To try it again, delete {store.path}."
@@ -165,12 +165,10 @@ class _Climb:
     def _details(self) -> str:
         use, encoding, parts, _, count, has_bias, is_stack = self._call
         types = " ".join(f"{role}={part.dtype}" for role, part in parts.items())
-        return (
-            f"{use}{' with bias' * has_bias}{' by expert' * is_stack} of {bucket(count)}, {encoding}, {types}"
-        )
+        return f"{use}{' with bias' * has_bias}{' by expert' * is_stack} of {_bucket(count)}, {encoding}, {types}"
 
 
-def bucket(count: int) -> int:
+def _bucket(count: int) -> int:
     """Counts up to the same power of two share a trial."""
     return 1 << (count - 1).bit_length()
 

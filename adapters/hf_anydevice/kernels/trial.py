@@ -89,7 +89,7 @@ class Trial:
     def _product(self) -> tuple[Callable[[Any], Tensor], Tensor, Tensor]:
         _, encoding, parts, _, count, has_bias, is_stack = self._call
         stack = parts["codes"].shape[:1] if is_stack else ()
-        experts = self._spread(stack[0]) if is_stack else None
+        experts = self._spread(len(parts["codes"])) if is_stack else None
         # No sum is larger than a weight, so none overflows.
         draws = self._normal(_DRAWS * count, encoding.columns, scale=encoding.columns**-0.5)
         repeated = None if experts is None else experts.repeat(_DRAWS)
