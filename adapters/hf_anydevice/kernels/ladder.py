@@ -165,7 +165,8 @@ class _Climb:
     def _details(self) -> str:
         use, encoding, parts, _, count, has_bias, is_stack = self._call
         types = " ".join(f"{role}={part.dtype}" for role, part in parts.items())
-        return f"{use}{' with bias' * has_bias}{' by expert' * is_stack} of {_bucket(count)}, {encoding}, {types}"
+        kind = use + " with bias" * has_bias + " by expert" * is_stack
+        return f"{kind} of {_bucket(count)}, {encoding}, {types}"
 
 
 def _bucket(count: int) -> int:
