@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +17,8 @@ INTRODUCTION = """\
 
 A fix can apply only on the devices and releases that its row names. Even there it stays off if a probe shows
 that your machine does not have the gap. `hf-anydevice fixes` shows what applies to your machine, and
-`HF_ANYDEVICE_SKIP=name` leaves one out. What is not mended is in [limits](limits.md).
+`HF_ANYDEVICE_SKIP=name` leaves one out. Each name links to upstream's report or source. What is not mended is in
+[limits](limits.md).
 
 A plug-in is a package that adds a device to torch, such as [pytorch_ocl or torchvulkan](opencl-vulkan.md).
 """
@@ -47,11 +47,9 @@ def render() -> str:
     sections: dict[str, list[str]] = {}
     for fix in sorted(catalogue(), key=lambda fix: fix.name):
         library = fix.repair.__module__.split(".")[2].replace("_", "-")
-        number = re.search(r"/(?:issues|pull)/(\d+)$", fix.upstream)
-        link = f"[{f'#{number[1]}' if number else 'source'}]({fix.upstream})"
-        cells = (f"`{fix.name}`", fix.symptom, devices(fix), releases(fix), link)
+        cells = (f"[`{fix.name}`]({fix.upstream})", fix.symptom, devices(fix), releases(fix))
         sections.setdefault(library, []).append(f"| {' | '.join(cells)} |\n")
-    header = "| Fix | Without it | Devices | Releases | Upstream |\n| --- | --- | --- | --- | --- |\n"
+    header = "| Fix | Without it | Devices | Releases |\n| --- | --- | --- | --- |\n"
     tables = [f"\n## {library}\n\n{header}{''.join(rows)}" for library, rows in sorted(sections.items())]
     return INTRODUCTION + "".join(tables)
 

@@ -143,8 +143,8 @@ def installer() -> Installer:
 
 
 def install_line(*requirements: str) -> str:
-    """For a message that has room for one line."""
-    return " && ".join(installer().install(*requirements))
+    """For a message that has room for one line. Windows' own PowerShell has no `&&`."""
+    return "; ".join(installer().install(*requirements))
 
 
 def installer_of(executable: Path, prefix: Path, has_pip: bool) -> Installer:

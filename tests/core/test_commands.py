@@ -7,6 +7,7 @@ import pytest
 
 import hf_anydevice
 from hf_anydevice import cli
+from hf_anydevice import fixes as built_in
 from hf_anydevice._catalogue import catalogue
 from hf_anydevice.cli import fixes as command
 from hf_anydevice.patching import FixStatus, State, fix
@@ -74,6 +75,10 @@ def test_a_fix_that_failed_is_never_hidden(fixes):
 def test_a_machine_with_no_device_gets_one_line(fixes):
     idle = [dataclasses.replace(one, state=State.NOT_NEEDED, reason="there is no device") for one in STATUSES]
     assert fixes(idle)[0] == ["No fix is on: there is no device. `hf-anydevice doctor` checks the set-up."]
+
+
+def test_each_of_our_own_fixes_names_its_trouble():
+    assert [one.name for one in built_in.catalogue() if one.prevents is None] == []
 
 
 def test_a_wrong_kind_of_trouble_is_refused():

@@ -47,7 +47,22 @@ CLAIMS = {
         check("test_operators.py::test_an_operator_runs_with_gradients", MAC),
         check("test_precision.py::test_ibert_requantises_in_float64", MAC),
     ],
-    "A script written for CUDA": [ours("redirect/test_redirect.py::test_cuda_code")],
+    "A script written for CUDA": [
+        ours("redirect/test_redirect.py::test_cuda_code"),
+        check("test_hints.py::test_a_script_that_falls_back_to_the_cpu_is_told_once", []),
+        check("test_hints.py::test_an_error_for_want_of_cuda_names_the_way_out", []),
+    ],
+    "it arrives as float32, unless that would spoil it": [
+        ours("redirect/cuda_float64.py::test_data_arrives_as_float32"),
+        ours("redirect/cuda_float64.py::test_values_that_float32_would_spoil_are_refused"),
+    ],
+    "a torch without `torch.distributed`": [
+        check("test_without_distributed.py::test_trainer_trains_saves_resumes_and_evaluates", [])
+    ],
+    "each must pass a trial on yours first": [
+        ours("kernels/on_device_ladder.py::test_a_faulty_source_is_dropped_with_one_notice"),
+        ours("kernels/test_ladder.py::test_models_on_a_simulated_mac"),
+    ],
     "Some kernels return wrong numbers": [
         ours("errata/test_rows.py::test_a_call_is_wrong_without_its_erratum_and_right_with_it")
     ],
