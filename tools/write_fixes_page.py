@@ -17,8 +17,8 @@ INTRODUCTION = """\
 
 A fix can apply only on the devices and releases that its row names. Even there it stays off if a probe shows
 that your machine does not have the gap. `hf-anydevice fixes` shows what applies to your machine, and
-`HF_ANYDEVICE_SKIP=name` leaves one out. Each name links to upstream's report or source. What is not mended is in
-[limits](limits.md).
+`HF_ANYDEVICE_SKIP=name` leaves one out. Each name links to upstream's report or source. What is not mended
+is in [limits](limits.md).
 
 A plug-in is a package that adds a device to torch, such as [pytorch_ocl or torchvulkan](opencl-vulkan.md).
 """
