@@ -158,6 +158,17 @@ def test_compiled_with_gradients(settings, device, fresh_compiler):
     assert_same_gradients(got, there, written_out(*here, causal), here)
 
 
+def test_a_block_mask_made_in_pieces_is_torchs(device, monkeypatch):
+    from hf_anydevice.attention.flex import block_mask as pieces
+
+    monkeypatch.setattr(pieces, "device_tile_bytes", lambda device: 1)
+    call = (lambda b, h, q, k: (k <= q + h) & (q - k < 20 + 30 * b), 2, 3, LENGTH, 50)
+    options = {"device": device, "BLOCK_SIZE": (16, 8)}
+    got = pieces.block_mask_in_pieces(flex.create_block_mask, *call, **options)
+    for one, other in zip(got.as_tuple(), flex.create_block_mask(*call, **options).as_tuple(), strict=True):
+        assert torch.equal(one, other) if torch.is_tensor(one) else one == other
+
+
 def test_autocast_and_the_largest_score(device):
     here, there = heads(device)
     with torch.autocast(device.type, torch.float16):

@@ -49,12 +49,23 @@ def test_kernels(profile):
 @pytest.mark.parametrize(
     ("profile", "chosen"),
     [
-        ("mps", "window or closure or blocks or nan"),
+        ("mps", "window or closure or blocks or nan or in_pieces"),
         *(pytest.param(profile, "", marks=pytest.mark.slow) for profile in ("mps", "rocm", "mlu")),
     ],
 )
 def test_flex_attention(profile, chosen):
     run_tests("on_device_flex.py", "-k", chosen, simulate=profile, HF_HUB_OFFLINE="1")
+
+
+@pytest.mark.slow
+def test_flex_attention_compiles_under_the_redirect():
+    run_tests(
+        "on_device_flex.py",
+        "-k",
+        "compiled or autocast or left_to",
+        simulate="mps",
+        HF_ANYDEVICE_REDIRECT="1",
+    )
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def server(folder, profile, options, log):
     with log.open("w") as output:
         process = subprocess.Popen(
             [*command, "--port", str(port), *options],
-            env=environment(f"{profile},memory=512MiB", HF_HUB_OFFLINE="1"),
+            env=environment(f"{profile},memory=512MiB", HF_HUB_OFFLINE="1", USE_HUB_KERNELS="1"),
             stdout=output,
             stderr=output,
             start_new_session=True,

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, inf
 from torch.utils.checkpoint import checkpoint
 
-from ..._modes import runs_eagerly
-from ...ops.autocast import autocast, autocast_dtype, without_autocast
+from ..._modes import constant_when_compiled, runs_eagerly
+from ...ops.autocast import autocast_is_on
 from ...ops.slices import rows_within, slices
 from .._tiled.plan import device_tile_bytes
 from .rules import Blocks, Rules
@@ -31,18 +32,24 @@ def attend(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and each query's log-sum-exp and largest score."""
     _check(query, key, value, block_mask, enable_gqa)
-    dtype = autocast_dtype(query)
+    narrow = _autocast_dtype(query.device)
+    dtype = query.dtype if narrow is None or query.dtype == torch.float64 else narrow
     working = torch.promote_types(dtype, torch.float32)
-    query, key, value = (autocast(part).to(working) for part in (query, key, value))
+    query, key, value = (part.to(dtype).to(working) for part in (query, key, value))
     query = query * (query.shape[3] ** -0.5 if scale is None else scale)
     rules = Rules(score_mod, None if block_mask is None else block_mask.mask_mod)
     blocks = None if block_mask is None else Blocks.of(block_mask, key.shape[2])
-    with without_autocast(query.device):
+    with nullcontext() if narrow is None else torch.autocast(query.device.type, enabled=False):
         if runs_eagerly() and query.numel() and key.numel():
             out, lse, largest = _in_pieces(query, key, value, rules, blocks)
         else:
             out, lse, largest = _piece(rules, blocks, 0, 0, query, key, value)
     return out.to(dtype), lse, largest
+
+
+@constant_when_compiled  # under `hf-anydevice run`, the compiler cannot follow these questions
+def _autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if autocast_is_on(device) else None
 
 
 def _in_pieces(

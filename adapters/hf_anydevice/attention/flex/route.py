@@ -16,6 +16,7 @@ from ...backends import probes
 from ...ops.autocast import autocast_is_on
 from ...patching import Original
 from ..routing import reasons, room
+from .block_mask import block_mask_in_pieces, named_device
 from .pieces import attend
 
 # Metal's kernel takes this many queries at once, and they must lie in one block of the mask.
@@ -23,35 +24,42 @@ _METAL_ROWS = 32
 
 
 def flex_attention(stock: Original, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
-    if not _is_ours(query, key, value, options):
+    # Asked here: after a graph break, the functions below would run uncompiled and be told otherwise.
+    compiler = _compiler() if torch.compiler.is_dynamo_compiling() else None
+    if not _is_ours(query, key, value, options, compiler):
         return stock(query, key, value, **options)
     # The compiler would unroll the pieces, if it can make kernels for this device at all.
-    if torch.compiler.is_dynamo_compiling() and not may_leave_graph():
+    if compiler is not None and not may_leave_graph():
         return _run(query, key, value, options)
     return _call_uncompiled(_run, query, key, value, options)
 
 
 def create_block_mask(stock: Original, mask_mod: Any, *sizes: Any, **options: Any) -> Any:
     is_compiled = torch.compiler.is_dynamo_compiling()
-    needs_inductor = _runs_inductor() and may_leave_graph() if is_compiled else options.get("_compile")
+    needs_inductor = (
+        _compiler() == "inductor" and may_leave_graph() if is_compiled else options.get("_compile")
+    )
     if needs_inductor and _lacks_inductor(options["device"]):
-        return _call_uncompiled(stock, mask_mod, *sizes, **options | {"_compile": False})
+        return _call_uncompiled(
+            block_mask_in_pieces, stock, mask_mod, *sizes, **options | {"_compile": False}
+        )
     return stock(mask_mod, *sizes, **options)
 
 
-def _is_ours(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
+def _is_ours(
+    query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any], compiler: str | None
+) -> bool:
     if not all(map(is_ordinary, (query, key, value))) or reasons.get("flex-attention") != query.device.type:
         return False
     needs_grad = query.requires_grad or key.requires_grad or value.requires_grad
-    # torch gives flex attention a rule for autocast on CUDA and the CPU alone, and raises elsewhere.
-    if _is_refused(query.device, needs_grad) or (not query.is_cuda and autocast_is_on(query.device)):
+    if _is_refused(query.device, needs_grad):
         return True
     if _wanted(options)[1] and _has_partial_kernel(query.device):
         return True
-    if not torch.compiler.is_dynamo_compiling():
+    if compiler is None:
         return query.ndim == key.ndim == 4 and room.flex_overflows(query, key)
     is_too_much = _has_partial_kernel(query.device) and _is_more_than_plain(query, key, options)
-    return _runs_inductor() and (is_too_much or _lacks_inductor(query.device))
+    return compiler == "inductor" and (is_too_much or _lacks_inductor(query.device))
 
 
 def _wanted(options: dict[str, Any]) -> tuple[bool, bool]:
@@ -75,6 +83,8 @@ def _has_partial_kernel(device: torch.device) -> bool:
 @constant_when_compiled
 def _is_refused(device: torch.device, needs_grad: bool) -> bool:
     """torch's own check is asked, so a release or a plug-in that adds the device keeps its calls."""
+    if device.type != "cuda" and autocast_is_on(device):  # it has a rule for CUDA's and the CPU's alone
+        return True
     with unobserved():
         sample = torch.empty(0, dtype=torch.float32, device=device, requires_grad=needs_grad)
     try:
@@ -85,17 +95,15 @@ def _is_refused(device: torch.device, needs_grad: bool) -> bool:
 
 
 @constant_when_compiled
-def _runs_inductor() -> bool:
+def _compiler() -> str:
     from torch._dynamo.symbolic_convert import tls
 
-    return getattr(tls.current_tx.output.compiler_fn, "_compiler_name", None) == "inductor"
+    return getattr(tls.current_tx.output.compiler_fn, "_compiler_name", "")
 
 
 @constant_when_compiled
 def _lacks_inductor(device: Any) -> bool:
-    """A tensor tells what the name means, since `hf-anydevice run` may translate it."""
-    named = device if device is not None else torch.accelerator.current_accelerator() or "cpu"
-    place = torch.empty(0, device=named).device
+    place = named_device(device)
     return reasons.get("flex-attention") == place.type and not probes.compiles(place)
 
 

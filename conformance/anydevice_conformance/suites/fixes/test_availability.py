@@ -116,6 +116,18 @@ def test_a_model_loads_onto_the_device_and_switches_modes(
     torch.testing.assert_close(logits.cpu(), _tiny.llama()(_tiny.tokens()).logits, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.fix("hub-kernels-offline", fails_with="ValueError: .*offline mode")
+def test_a_model_loads_onto_the_device_with_no_network(
+    device: torch.device, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("USE_HUB_KERNELS", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    _tiny.llama().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map={"": str(device)})
+    logits = model.train().eval()(_tiny.tokens().to(device)).logits
+    torch.testing.assert_close(logits.cpu(), _tiny.llama()(_tiny.tokens()).logits, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.fix("tensor-parallel-backend", fails_with="ValueError: No distributed backend")
 def test_tensor_parallelism_has_the_devices_backend(device: torch.device) -> None:
     _needs_forking_runtime(device)
