@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Collection
+from pathlib import Path
 
 from . import collection, dashboard, junit, printing, results
 from .diff import compare
@@ -91,7 +92,7 @@ def add(options: argparse.Namespace) -> int:
 
 
 def report(options: argparse.Namespace) -> int:
-    paths = []
+    paths: list[Path] = []
     for named in options.results:
         if not (found := collection.files_in(named) if named.is_dir() else [named]):
             raise ConformanceError(f"{named} holds no result. `hf-anydevice conformance run` writes those.")

@@ -225,9 +225,10 @@ def test_a_trial_leaves_no_trace(dense):
     assert with_trial == state() and with_trial[0] == streams
 
 
-def test_a_token_that_the_table_lacks_gives_no_number(dense):
-    found = dense[0].get_input_embeddings()(torch.tensor([-1, 0, _tiny.VOCABULARY, 2**32], device=DEVICE))
-    assert found.isnan().all(1).tolist() == [True, False, True, True]
+@pytest.mark.parametrize("token", [-1, _tiny.VOCABULARY, 2**32])
+def test_a_token_that_the_table_lacks_is_refused(dense, token):
+    with pytest.raises(IndexError, match="this embedding has"):
+        dense[0].get_input_embeddings()(torch.tensor([0, token], device=DEVICE))
 
 
 @pytest.mark.parametrize("switch", "01")

@@ -126,6 +126,9 @@ class Band(NamedTuple):
         if self.kind is not None and is_usable and count <= FEW_ROWS:
             kernels, encoding = self._kernels("look-up", dtype, count)
             if kernels is not None:
+                # A kernel cannot raise, so this is worth one wait for the device.
+                if not all(0 <= number < self.form.rows for number in numbers.tolist()):
+                    raise IndexError(f"index out of range: this embedding has {self.form.rows} rows")
                 return self._expand_by(kernels, encoding, numbers.contiguous(), dtype)
         # Indexing would count a negative number from the end, where an embedding refuses it.
         shares = numbers.masked_fill(numbers < 0, self.form.rows).split(
