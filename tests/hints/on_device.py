@@ -122,7 +122,7 @@ def test_a_default_device_is_a_choice(hints):
 def test_little_work_is_no_reason_and_the_watch_gives_up(hints):
     loop(layer().to(fallback()), steps=2)
     assert is_watching()
-    loop(nn.Linear(2, 2), (1, 2), steps=20_000)
+    loop(nn.Linear(2, 2), (1, 2), steps=5_000)
     assert (hints(), is_watching()) == (0, False)
 
 

@@ -31,7 +31,7 @@ _MUCH_WORK, _LOOPED_WORK, _LOOP = 2e10, 1e9, 10
 # Reading a weight from memory is taken to cost as much as multiplying this many rows by it.
 _ROWS_FOR_READING = 16
 # A model that has done no real work in so many calls of its layers is too small to gain from a GPU.
-_MOST_CALLS = 20_000
+_MOST_CALLS = 5_000
 
 _watches: list[Watch] = []
 
