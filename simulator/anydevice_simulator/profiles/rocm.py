@@ -175,6 +175,8 @@ def _supply_bindings(settings: Settings, count: int) -> None:
         _raw_device_count_amdsmi=lambda: settings.devices if settings.amdsmi else -1,
         _cudart=types.SimpleNamespace(cudaMemGetInfo=cards.free_and_total),
     )
+    # `torch.compiler.reset()` imports these from any build that has CUDA.
+    assign(torch._C, _cuda_CUDAAllocator_AllocatorState=object, _set_cached_tensors_enabled=lambda _: None)
     assign(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=bindings["isCurrentStreamCapturing"])
     assign(streams.Stream, cuda_stream=streams.Stream.stream_id)
     for module in (torch.cuda, torch.cuda.streams):
