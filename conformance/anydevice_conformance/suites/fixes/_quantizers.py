@@ -166,3 +166,27 @@ def float8(model: Any, folder: Path) -> Path:
         return {name: small}, small.to(weight.dtype)
 
     return rewrite(model, folder, convert)
+
+
+def gguf(model: Any, folder: Path) -> Path:
+    """A Llama in Q4_0. Gives the file."""
+    import gguf
+
+    config, matrices = model.config, gguf.GGMLQuantizationType.Q4_0
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    file = gguf.GGUFWriter(folder / "model.gguf", "llama")
+    file.add_name("small")
+    file.add_vocab_size(config.vocab_size)
+    file.add_block_count(config.num_hidden_layers)
+    file.add_embedding_length(config.hidden_size)
+    file.add_feed_forward_length(config.intermediate_size)
+    file.add_head_count(config.num_attention_heads)
+    file.add_head_count_kv(config.num_key_value_heads)
+    for name, weight in model.state_dict().items():
+        own = matrices if weight.dim() == 2 else gguf.GGMLQuantizationType.F32
+        file.add_tensor(names.get_name(name, (".weight",)), gguf.quantize(weight.numpy(), own), raw_dtype=own)
+    file.write_header_to_file()
+    file.write_kv_data_to_file()
+    file.write_tensors_to_file()
+    file.close()
+    return folder / "model.gguf"

@@ -61,6 +61,19 @@ def test_a_format_loads_without_its_own_package(device: torch.device, tmp_path: 
     _assert_packed(model, tmp_path)
 
 
+@pytest.mark.fix("packed-checkpoints", fails_with="the weights are expanded")
+@pytest.mark.usefixtures("packing")
+def test_a_gguf_file_keeps_its_size(device: torch.device, tmp_path: Path) -> None:
+    pytest.importorskip("gguf")
+    path = _quantizers.gguf(_tiny.llama(**_SIZES), tmp_path)
+    expected, model = (
+        AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, device_map=place)
+        for place in ("cpu", device)
+    )
+    _assert_same_logits(model, expected)
+    assert model.get_memory_footprint() < 1.1 * path.stat().st_size, "the weights are expanded"
+
+
 @pytest.mark.fix("float8-loading", fails_with="Float8_e4m3fn")
 @pytest.mark.usefixtures("packing")
 def test_float8_is_expanded_on_its_way_to_the_device(
