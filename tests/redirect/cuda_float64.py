@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import io
 import os
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -153,6 +155,89 @@ def test_a_model_in_float64_trains_as_on_the_cpu(place):
         return weight
 
     assert torch.equal(trained("cuda"), trained("cpu"))
+
+
+@pytest.mark.parametrize("place", [lambda m, at: m.to(at).double(), lambda m, at: m.double().to(at)])
+def test_a_model_in_float64_keeps_its_buffers_and_its_data_in_float64(place):
+    start = nn.Sequential(nn.BatchNorm1d(3, affine=False), nn.LSTM(3, 2))
+
+    def results(device):
+        model = place(copy.deepcopy(start), device)
+        out = model(torch.from_numpy(np.outer(DATA, DATA)).to(device))[0]
+        return out.cpu(), model[0].running_mean.cpu()
+
+    torch.testing.assert_close(results("cuda"), results("cpu"), rtol=0, atol=0)
+
+
+def test_data_is_narrowed_again_once_the_model_has_left_float64():
+    model = nn.Linear(3, 1).cuda().double().float()
+    assert model(torch.from_numpy(DATA).cuda()).dtype == torch.float32
+
+
+def gradient(x):
+    x.requires_grad_().square().sum().backward()
+    return x.grad / 2
+
+
+def saved_and_loaded(x):
+    torch.save(x, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), map_location="cuda")
+
+
+def moved_by_another_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(x.cuda).result()
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        nn.Parameter,
+        lambda x: copy.deepcopy(nn.Parameter(x)),
+        torch.autograd.Variable,
+        gradient,
+        lambda x: torch.autograd.grad(x.requires_grad_().square().sum() / 2, x)[0],
+        lambda x: torch.vmap(lambda one: one * torch.ones(()).cuda())(x),
+        lambda x: x.cpu().type(x.type()),
+        lambda x: x.to_sparse().to_dense(),
+        saved_and_loaded,
+        moved_by_another_thread,
+    ],
+)
+def test_what_torch_makes_of_it_is_on_the_device_too_and_keeps_its_digits(derive):
+    derived = derive(torch.ones(1).cuda().double() + TINY)
+    assert (derived.is_cuda, derived.is_cpu, derived.float().device.type) == (True, False, "mps")
+    assert derived.cuda().item() == 1 + TINY
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda x: x.type(torch.FloatTensor),
+        lambda x: x.type("torch.DoubleTensor"),
+        lambda x: x.type_as(torch.ones(1)),
+        lambda x: x.to(torch.tensor(DATA)),
+    ],
+)
+def test_it_can_be_sent_to_the_cpu_by_type(move):
+    wide = torch.ones(1).cuda().double()
+    assert (move(wide).device.type, wide.device.type) == ("cpu", "mps")
+
+
+@pytest.mark.parametrize(
+    "write", [nn.init.constant_, lambda target, value: torch.ops.aten.fill_.Tensor(target.data, value)]
+)
+def test_a_write_of_it_reaches_the_device(write):
+    weight = nn.Parameter(torch.zeros(1).cuda())
+    write(weight, torch.ones(2).cuda().double().sum())
+    assert weight.item() == 2
+
+
+def test_the_cpus_own_data_stays_as_it_was():
+    array, constant = DATA.copy(), torch.tensor(DATA)
+    wide = torch.as_tensor(array, dtype=torch.float64, device="cuda").zero_()
+    assert constant.view_as(wide).shape == wide.shape
+    assert (array.tolist(), constant.device.type) == (DATA.tolist(), "cpu")
 
 
 def test_it_prints_copies_and_pickles_as_a_plain_tensor():

@@ -22,12 +22,12 @@ from .schemas import tensors_in
 NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _share_memory = vars(torch._C)["_is_alias_of"]
 _WIDENING = ("double", "cdouble")
-_WRITING = re.compile(r"__setitem__|__i(add|sub|mul|\w*div|pow|mod)__|.*[^_]_")
+_WRITING = re.compile(r"__setitem__|__i(add|sub|mul|\w*div|pow|mod)__|.*[^_]_(\.\w+)?")
 # These change how a tensor is seen, and not its values.
 _RESHAPING = ("requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "resize_")
 # These need the very tensors that are in the graph, and not copies.
 _DIFFERENTIATING = ("backward", "grad")
-_VIEWING_ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real", "imag")
+_VIEWS = ("T", "mT", "H", "mH", "data", "real", "imag")
 
 
 @functools.cache
@@ -89,7 +89,8 @@ class _OnCpu(TorchFunctionMode):
         home = next(filter(None, map(self._home, values)), None) if is_wide else None
         if home is None or name in _DIFFERENTIATING or any(map(self._is_device_generator, values)):
             return call()
-        if name == "__get__" and (attribute := func.__self__.__name__) not in _VIEWING_ATTRIBUTES:
+        # A property, as `is_cuda` is under `hf-anydevice run`, may have no name.
+        if name == "__get__" and (attribute := getattr(func.__self__, "__name__", "")) not in _VIEWS:
             return home if attribute == "device" else call()
         if name == "__set__" or name in _RESHAPING:
             self._forget(args[0])
@@ -99,6 +100,9 @@ class _OnCpu(TorchFunctionMode):
         result = func(*copies, **options)
         if _WRITING.fullmatch(name) and args:
             return _written_back(args[0], copies[0], result)
+        if getattr(func, "__module__", "") == "torch.nn.init":  # it passes its target by keyword
+            with torch.no_grad():
+                return _written_back(call.keywords["tensor"], options["tensor"], result)
         if options.get("out") is not None:
             return _written_back(call.keywords["out"], options["out"], result)
         if name == "cpu" or names_cpu(values):

@@ -47,7 +47,9 @@ def install(devices: Devices, patch: Patcher) -> None:
     for owner, name in factories():
         replace(owner, name, _factory(getattr(owner, name), devices, float64), patch)
     _redirect_moves(devices, float64, patch)
-    for name in widening_methods(devices):
+    if names := widening_methods(devices):
+        float64.install()
+    for name in names:
         replace(Tensor, name, _widening(getattr(Tensor, name), float64), patch)
     _answer_is_cuda(devices, patch)
     patch.set(torch, "Generator", accepting_cuda(torch.Generator, devices))
