@@ -34,6 +34,22 @@ def test_an_uncaught_error_names_the_way_out_once(line):
     assert finished.stderr.count("hf-anydevice run") == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", ["mps", "mlu", "ocl"])
+def test_a_child_that_is_forked_after_the_hint_can_use_the_device(profile):
+    code = f"""
+        import multiprocessing, torch
+        layer = torch.nn.Linear(512, 512)
+        for _ in range(20):
+            layer(torch.ones(256, 512))
+        child = multiprocessing.get_context("fork").Process(target=lambda: torch.ones(1, device="{profile}"))
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+    """
+    assert run_code(code, simulate=profile).stderr.count("stands idle") == (profile != "ocl")
+
+
 def test_a_notebook(tmp_path):
     pytest.importorskip("IPython")
     code = """

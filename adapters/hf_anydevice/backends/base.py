@@ -90,6 +90,10 @@ class Backend:
     def is_available(self) -> bool:
         return self.module.is_available()
 
+    def seems_idle(self) -> bool:
+        """Whether a device is there and unused, as far as can be told without starting its driver."""
+        return False
+
     def description(self) -> str:
         """The hardware's name."""
         return self.module.get_device_name()

@@ -63,6 +63,10 @@ class Generic(Backend):
         """Whether work that names no device goes here. A tensor can be sent to any card all the same."""
         return bool(self.cards)
 
+    def seems_idle(self) -> bool:
+        """Only the driver can tell a GPU from a software renderer, so someone must have asked it before."""
+        return bool(vars(self).get("cards")) and not self.allocated_memory()
+
     def default_device(self) -> torch.device:
         return torch.device(self.device_type, self.cards[0])
 

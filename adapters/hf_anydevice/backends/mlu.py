@@ -30,6 +30,11 @@ class Mlu(Backend):
     def is_available(self) -> bool:
         return self.card_count() > 0
 
+    def seems_idle(self) -> bool:
+        if not hasattr(torch, "mlu"):  # importing the plug-in would change torch under a running program
+            return True
+        return self.is_available() and not (self.module.is_initialized() and self.allocated_memory())
+
     def why_no_autocast(self, dtype: torch.dtype) -> str | None:
         if dtype == torch.bfloat16 and not self.module.is_bf16_supported():
             return f"the {self.module.get_device_name()} has no bfloat16"

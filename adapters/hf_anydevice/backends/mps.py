@@ -69,6 +69,13 @@ class Mps(Backend):
     def is_available(self) -> bool:
         return torch.backends.mps.is_available()
 
+    def seems_idle(self) -> bool:
+        """Until someone has asked, a torch that was built for MPS is taken to have it."""
+        cache_info = getattr(torch.backends.mps.is_available, "cache_info", None)
+        if cache_info is None:  # the program has put its own answer there
+            return False
+        return not cache_info().currsize or (self.is_available() and not self.allocated_memory())
+
     def description(self) -> str:
         return _chip()
 

@@ -148,8 +148,8 @@ class Watch:
         )
 
     def _has_idle_device(self) -> bool:
-        backend = self._backend
-        return backend.is_available() and not torch.cuda.is_available() and not backend.allocated_memory()
+        """It starts no driver, which a process that is forked later could then not use."""
+        return self._backend.seems_idle() and not torch.cuda.is_initialized()
 
 
 def _multiply_adds(layer: torch.nn.Module, weights: list[Tensor], given: Tensor) -> int:
