@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import re
-from typing import TYPE_CHECKING, Any
+from multiprocessing.reduction import ForkingPickler
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..._messages import warn_once
 from ...patching import Original, Patcher, fix
@@ -27,6 +28,17 @@ _CANNOT_BE_SENT = re.compile(r"_share_(filename|fd)_: only available on CPU")
 def loader_workers(loaders: Any, backend: Backend, patch: Patcher) -> None:
     """The loader does without workers. A copy of the model in each would take memory, and would go stale."""
     import torch
+    from torch.multiprocessing import reductions
+
+    @patch.around(reductions, "reduce_storage", tables=[ForkingPickler._extra_reducers])  # type: ignore[attr-defined]
+    def send(original: Original, storage: Any) -> Any:
+        """A worker's queue drops a batch that it cannot send, and the loader would wait for it for ever."""
+        try:
+            return original(storage)
+        except RuntimeError as error:
+            if torch.utils.data.get_worker_info() is None or not _CANNOT_BE_SENT.match(str(error)):
+                raise
+        return _refuse_batch, (backend.name,)
 
     @patch.around(loaders.DataLoader, "__iter__")
     def iterate(original: Original, self: Any) -> Any:
@@ -47,3 +59,10 @@ def loader_workers(loaders: Any, backend: Backend, patch: Patcher) -> None:
         alone = copy.copy(self)
         vars(alone).update(num_workers=0, timeout=0)
         return original(alone)
+
+
+def _refuse_batch(device: str) -> NoReturn:
+    raise RuntimeError(
+        f"A data loader's worker has moved a batch to {device}, from where it cannot be sent. "
+        "Move each batch in the training loop instead, or set num_workers=0."
+    )
