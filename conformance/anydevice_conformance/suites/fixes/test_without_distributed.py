@@ -20,6 +20,13 @@ pytestmark = [
 _NO_BINDINGS = "ModuleNotFoundError: No module named 'torch._C._distributed_c10d'"
 
 
+def _run_anew(module: str) -> Any:
+    """It may have been imported before."""
+    spec: Any = importlib.import_module(module).__spec__
+    spec.loader.exec_module(fresh := importlib.util.module_from_spec(spec))
+    return fresh
+
+
 @pytest.mark.fix("no-sharded-tensors", fails_with=_NO_BINDINGS)
 def test_trainer_trains_saves_resumes_and_evaluates(device: torch.device, tmp_path: Path) -> None:
     def program(device: torch.device) -> Any:
@@ -30,6 +37,13 @@ def test_trainer_trains_saves_resumes_and_evaluates(device: torch.device, tmp_pa
         return resumed.evaluate()["eval_loss"], _tiny.weights(resumed.model)
 
     assert_agrees(program, device)
+
+
+@pytest.mark.fix("generation-without-distributed", fails_with=_NO_BINDINGS, tox="line-m")
+def test_seq2seq_trainer_can_be_imported_and_a_model_generates(device: torch.device) -> None:
+    _run_anew("transformers.trainer_seq2seq")
+    prompt = torch.ones(1, 2, dtype=torch.long, device=device)
+    assert _tiny.llama().to(device).generate(prompt, min_new_tokens=1, max_new_tokens=1).shape == (1, 3)
 
 
 @pytest.mark.fix("no-process-group", fails_with="AttributeError: .*no attribute 'is_initialized'")
@@ -43,10 +57,7 @@ def test_accelerate_ends_its_training() -> None:
 @pytest.mark.fix("trl-without-distributed", fails_with=_NO_BINDINGS)
 def test_trl_can_be_imported_and_finds_no_model_sharded() -> None:
     pytest.importorskip("trl", minversion="1.20")
-    spec: Any = importlib.import_module("trl.models.utils").__spec__
-    spec.loader.exec_module(
-        fresh := importlib.util.module_from_spec(spec)
-    )  # it may have been imported before
+    fresh = _run_anew("trl.models.utils")
     assert not isinstance(_tiny.llama(), fresh.FSDP)
     with pytest.raises(RuntimeError, match=r"built without torch\.distributed"):
         fresh.FSDP(_tiny.llama())
