@@ -25,7 +25,7 @@ class Homes(WeakIdKeyDictionary):
     def __setitem__(self, tensor: Tensor, home: torch.device) -> None:
         super().__setitem__(memory_of(tensor), home)
 
-    def get(self, tensor: Tensor, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, tensor: Tensor, default: Any = None) -> Any:
         return super().get(memory_of(tensor), default)
 
 
