@@ -31,6 +31,8 @@ class _Role(enum.Enum):
     COMPUTES_NOTHING = enum.auto()
     # Written in terms of others. Autograd takes it apart, so it arrives whole only in inference mode.
     FORMULA = enum.auto()
+    # Our product with a packed matrix, whose kernel calls torch's operators.
+    PACKED = enum.auto()
     # A collective or a library's own operator, which it may not be safe to repeat.
     FOREIGN = enum.auto()
 
@@ -72,8 +74,10 @@ class Mode(TorchDispatchMode):
             if role is _Role.FOREIGN:
                 self._leave_out(operator, (arguments, options), "are not torch's own")
                 return operator(*arguments, **options)
+            if role is _Role.PACKED:
+                return self._take_apart(operator, DispatchKey.CompositeExplicitAutograd, arguments, options)
             if _follows_formula(operator, (arguments, options)):
-                return self._take_apart(operator, arguments, options)
+                return self._take_apart(operator, DispatchKey.CompositeImplicitAutograd, arguments, options)
         try:
             key = operator, signature(arguments), signature([*options.items()]) if options else ()
             is_settled = key in self._settled
@@ -85,15 +89,17 @@ class Mode(TorchDispatchMode):
             return run(*arguments, **options)
         return self._run(key, operator, run, arguments, options)
 
-    def _take_apart(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _take_apart(self, operator: Any, key: DispatchKey, arguments: Any, options: dict[str, Any]) -> Any:
         with _autocast_as_outside(operator), self:
-            return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, **options)
+            return operator._op_dk(key, *arguments, **options)
 
 
 @functools.cache
 def _role(operator: Any) -> _Role:
     if not isinstance(operator, torch._ops.OpOverload) or operator.namespace in ("prim", "profiler"):
         return _Role.COMPUTES_NOTHING
+    if operator.name() == "hf_anydevice::packed_product":
+        return _Role.PACKED
     if operator.namespace != "aten":
         return _Role.FOREIGN
     if _COMPUTES_NOTHING.fullmatch(operator.overloadpacket.__name__):
