@@ -1,10 +1,12 @@
 """Run on a simulated Mac by test_ladder.py. Times are no evidence there, so a sleep decides each race."""
 
+import copy
 import json
 import shutil
 import sys
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +23,8 @@ from anydevice_conformance.suites.fixes import _checkpoints, _quantizers, _tiny
 from anydevice_simulator import shaders
 from anydevice_simulator.native import ops
 from hf_anydevice import _messages, backends, cli
+from hf_anydevice.diagnose.kernels import FORMATS, Noise, mlx
+from hf_anydevice.diagnose.verifier.session import checking_every_call
 from hf_anydevice.kernels import ladder, metal
 from hf_anydevice.memory.packed import bands, layers
 from hf_anydevice.memory.packed.product import linear
@@ -195,6 +199,82 @@ def test_a_trial_that_never_came_back_is_not_repeated(dense, monkeypatch, caplog
     assert "ended the process" in notice and str(VERDICTS) in notice
 
 
+@pytest.mark.parametrize("method", ["product", "expand"])
+def test_a_kernel_that_passed_its_trial_and_no_longer_compiles_is_dropped(dense, monkeypatch, caplog, method):
+    def refuse(*_):
+        raise RuntimeError("no compiler today")
+
+    assert_same_text(*dense)
+    restart()
+    monkeypatch.setattr(metal, method, refuse)
+    assert_same_text(*dense)
+    [notice] = notices(caplog)
+    assert "no compiler today" in notice and stored_verdicts() == {"right"}
+
+
+def test_a_cache_that_cannot_be_emptied_rules_no_kernel_out(dense, monkeypatch, caplog):
+    def refuse():
+        raise RuntimeError("a graph is being prepared")
+
+    monkeypatch.setattr(torch.mps, "empty_cache", refuse)
+    assert launches_of_a_token(dense[0])[0] == 9
+    assert stored_verdicts() == {"right"} and not notices(caplog)
+
+
+def test_an_error_of_the_users_earlier_work_is_not_swallowed(dense, monkeypatch):
+    def report():
+        raise IndexError("from an earlier launch")
+
+    monkeypatch.setattr(torch.mps, "synchronize", report)
+    with pytest.raises(IndexError, match="earlier launch"):
+        dense[0].lm_head(torch.ones(1, 64, device=DEVICE))
+
+
+@pytest.mark.parametrize("vanishing", [slice(-1, None), slice(None)], ids=["last", "all"])
+def test_rows_of_untrained_tokens_rule_no_kernel_out(caplog, vanishing):
+    form, parts = mlx(Noise(), 16, 64)
+    parts = {role: part if role == "codes" else part.float() for role, part in parts.items()}
+    for role in ("scales", "offsets"):
+        parts[role][vanishing] *= 1e-5
+    band = bands.Band(form, {role: part.to(DEVICE) for role, part in parts.items()}, 2**20, "kind")
+    assert_close(band.look_up(torch.tensor([3], device=DEVICE), torch.half), form.expand(parts, [3]).half())
+    assert not notices(caplog) and stored_verdicts() == ({"right"} if vanishing.start else set())
+
+
+def test_a_kernel_that_ignores_where_its_inputs_start_is_wrong(dense, monkeypatch):
+    def from_start(inputs, *rest, product=metal.product):
+        return product(inputs.as_strided(inputs.shape, inputs.stride(), 0), *rest)
+
+    monkeypatch.setattr(metal, "product", from_start)
+    inputs = torch.randn(3, 64)
+    assert_close(dense[0].lm_head(inputs.to(DEVICE)[-1:]), dense[1].lm_head(inputs[-1:]))
+
+
+@pytest.mark.parametrize("switch", "01")
+def test_nothing_waits_for_the_device_while_a_graph_is_recorded(mixture, monkeypatch, switch):
+    def step():
+        return model.layers[0].mlp.experts(model.embed_tokens(tokens).repeat(5, 1), chosen, weights)
+
+    monkeypatch.setenv("HF_ANYDEVICE_KERNELS", switch)
+    model, tokens = mixture[0].model, torch.tensor([5, 9], device=DEVICE)
+    chosen, weights = torch.randint(4, (10, 2)).to(DEVICE), torch.rand(10, 2).to(DEVICE)
+    expected = step()
+    monkeypatch.setattr(type(backends.current()), "is_recording_graph", lambda _: True)
+    before = ops.syncs()
+    recorded = step()
+    assert ops.syncs() == before
+    assert_close(recorded, expected)
+
+
+def test_the_verifier_checks_the_products_that_need_gradients(dense):
+    inputs = torch.randn(20, 64, device=DEVICE, requires_grad=True)
+    with checking_every_call(DEVICE) as report:
+        dense[0].lm_head(inputs).sum().backward()
+        checked = report.checked  # with those of the trial
+        dense[0].lm_head(inputs)
+    assert report.checked > checked and not report.faults and "packed_product" not in report.text()
+
+
 def test_a_verdict_serves_no_other_source(dense, monkeypatch):
     with monkeypatch.context() as faulty:
         faulty.setattr(metal, "expand", lambda *call, expand=metal.expand: -expand(*call))
@@ -329,8 +409,6 @@ def test_experts_with_biases_in_mxfp4(tmp_path):
 
 @pytest.mark.slow
 def test_a_matrix_whose_columns_are_rearranged():
-    from hf_anydevice.diagnose.kernels import FORMATS, Noise
-
     form, parts = FORMATS["Q4_K"](Noise(), 8, 256)
     parts = {role: part.to(DEVICE) for role, part in (parts | {"order": torch.randperm(256)}).items()}
     band, values, inputs = (
@@ -369,3 +447,53 @@ def test_ggmls_kernels_serve_once_transformers_has_loaded_them(tmp_path, monkeyp
     calls.clear()
     assert_same_text(model, expected, 1e-3)
     assert set(calls) == {"dense", "experts"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 3}, {"cache_implementation": "static", "disable_compile": True}], ids=str
+)
+def test_other_ways_to_decode_in_inference_mode(dense, mixture, options):
+    for pair in (dense, mixture):
+        with torch.inference_mode():
+            texts = [one.generate(PROMPT.to(one.device), max_new_tokens=3, **options) for one in pair]
+        assert texts[0].tolist() == texts[1].tolist()
+
+
+@pytest.mark.slow
+def test_a_choice_serves_a_copy_that_has_moved_and_inputs_of_any_layout(dense):
+    assert_same_text(*dense)
+    twin = copy.deepcopy(dense[0]).cpu()
+    assert_same_text(twin, dense[1])
+    assert_same_text(twin.to(DEVICE), dense[1])
+    both, numbers = [one.model.layers[0].self_attn.q_proj for one in (twin, dense[1])], torch.randn(64, 129)
+    for view in (
+        lambda x: x.T[:2],
+        lambda x: x[:2, 1::2],
+        lambda x: x[1, 1:65],
+        lambda x: x[0, :64].expand(2, -1),
+    ):
+        assert_close(both[0](view(numbers.to(DEVICE))), both[1](view(numbers)))
+    with torch.autocast("mps", torch.float16):
+        assert_close(both[0](numbers.to(DEVICE).T[:2]).float(), both[1](numbers.T[:2]), 5e-3)
+
+
+@pytest.mark.slow
+def test_two_models_meet_their_first_trials_in_two_threads(dense, mixture, caplog):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda pair: assert_same_text(*pair), [dense, mixture]))
+    assert stored_verdicts() == {"right"} and not notices(caplog)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_offloaded_layers_under_lora(tmp_path, place):
+    peft = pytest.importorskip("peft")
+    expected = build(attention_bias=True)
+    places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "mps")
+    options = {"device_map": places | {"model.layers": place}, "offload_folder": tmp_path / "offloaded"}
+    model = load(_quantizers.mlx(expected, tmp_path), **options)
+    assert_same_text(model, expected)
+    assert launches_of_a_token(model)[0] == 9
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"]))
+    assert_same_text(adapted, expected)

@@ -3,10 +3,12 @@
 import json
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import platformdirs
 import pytest
 
+from hf_anydevice.diagnose.doctor import trial
 from interpreters import run, run_code
 
 HERE = Path(__file__).parent
@@ -27,6 +29,44 @@ def cache(tmp_path):
 def test_models_on_a_simulated_mac(marks, cache):
     arguments = "-q", "-p", "no:cacheprovider", "-m", marks, "on_device_ladder.py"
     run("-m", "pytest", *arguments, simulate="mps", cwd=HERE, **cache)
+
+
+@pytest.mark.slow
+def test_models_through_tritons_interpreter(cache):
+    pytest.importorskip("triton")
+    arguments = "-q", "-p", "no:cacheprovider", "on_device_triton.py"
+    run("-m", "pytest", *arguments, simulate="rocm,devices=2", cwd=HERE, TRITON_INTERPRET="1", **cache)
+
+
+@pytest.mark.slow
+def test_ctrl_c_lets_a_trial_finish():
+    """A trial that was cut short would count as one that ended the process."""
+    code = """
+        import os, signal, time
+        from hf_anydevice.ops.trials.apart import in_own_thread
+
+        def trial():
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(3)
+            print("finished", flush=True)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        in_own_thread(trial)
+    """
+    assert run_code(code, status=-signal.SIGINT).stdout == "finished\n"
+
+
+def test_ctrl_c_lets_the_doctors_trial_finish(tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    finished = tmp_path / "finished"
+    monkeypatch.setattr(trial, "_START", f"import time; time.sleep(0.2); open({str(finished)!r}, 'w')")
+    monkeypatch.setattr(trial.queue.Queue, "get", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        trial.run_trial(SimpleNamespace(search_path=[]), 60)
+    assert finished.exists()
 
 
 @pytest.mark.slow

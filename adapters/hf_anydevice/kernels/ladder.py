@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from ..ops.trials import machine
 from ..ops.trials.apart import in_own_thread, leaving_no_trace
 from ..ops.trials.store import Store, edition_of
 from . import vendors
+from .encoding import Encoding
 from .trial import Call, Trial, Verdict
 
 PLAIN = "plain torch"
@@ -47,7 +48,7 @@ class Choice(NamedTuple):
 
 
 NO_KERNEL = Choice(Rung(PLAIN), {})
-# Callers keep the kernels that were chosen here, under keys of their own. It is emptied when one is dropped.
+# Callers keep the rungs that were chosen here, under keys of their own. It is emptied when one is dropped.
 chosen: dict[Hashable, Any] = {}
 # By rung and format. A fault in one kind of call rules out all the others.
 _faults: dict[str, Verdict] = {}
@@ -60,16 +61,44 @@ def choose(call: Call, plain: Any) -> Choice | None:
     if backend is None or call.dtype not in DTYPES:
         return NO_KERNEL
     try:
-        if not (rungs := _rungs(call, backend)):
-            return NO_KERNEL
-        if backend.is_recording_graph():
-            return None
-        with _lock, backend.selected(call.device.index or 0):
-            backend.synchronize()  # the trial's thread has another stream, and must find the matrix written
-            return in_own_thread(functools.partial(_Climb(call, plain, backend).run, rungs))
-    except Exception as error:  # the user's product is computed whatever becomes of ours
-        warn_once(f"could not try the kernels for packed weights, so none is used. {_summary(error)}")
+        rungs = _rungs(call, backend)
+    except Exception as error:  # such as another interface to ggml's kernels
+        return _without_kernels(error)
+    if not rungs:
         return NO_KERNEL
+    if backend.is_recording_graph():
+        return None
+    with _lock, backend.selected(call.device.index or 0):
+        # The trial's thread has another stream. An error that arrives here is from the user's own work.
+        backend.synchronize()
+        try:
+            return in_own_thread(functools.partial(_Climb(call, plain, backend).run, rungs))
+        except Exception as error:  # the user's product is computed whatever becomes of ours
+            return _without_kernels(error)
+
+
+def _without_kernels(error: Exception) -> Choice:
+    warn_once(f"could not try the kernels for packed weights, so none is used. {_summary(error)}")
+    return NO_KERNEL
+
+
+def withdraw(
+    rung: Rung, encoding: Encoding, dtype: torch.dtype, device: torch.device, error: Exception
+) -> None:
+    """For a kernel that raised after its trial: a new process, or another alignment, compiles it anew."""
+    backend = backends.for_device(device)
+    if backend is None or backend.is_out_of_memory(error):
+        raise error
+    _drop(rung, encoding, dtype, Verdict.BROKEN, _summary(error))
+
+
+def _drop(rung: Rung, encoding: Encoding, dtype: torch.dtype, fault: Verdict, advice: str) -> None:
+    _faults[_kernel_name(rung, encoding, dtype)] = fault
+    chosen.clear()
+    warn_once(
+        f"the {rung.name} kernel for {_format_name(encoding)} weights {FAULTS[fault]} on this device, so it "
+        f"is not used. The results are right without it, but slower. {advice}"
+    )
 
 
 def _rungs(call: Call, backend: backends.Backend) -> list[Rung]:
@@ -90,12 +119,6 @@ class _Climb:
     def __init__(self, call: Call, plain: Any, backend: backends.Backend) -> None:
         self._call, self._plain, self._backend = call, plain, backend
         self._wish = _variables.wants_our_kernels()
-        encoding = call.encoding
-        self._format = (
-            f"{encoding.bits}-bit {encoding.codes or 'integer'}"
-            if encoding.family == "scaled"
-            else encoding.family.upper()
-        )
 
     def run(self, rungs: list[Rung]) -> Choice:
         best, verdicts = Rung(PLAIN), {}
@@ -108,13 +131,13 @@ class _Climb:
                     break
         if best.kernels is None and Verdict.SLOWER in verdicts.values():
             warn_once(
-                f"the kernel for {self._format} weights is slower than plain torch on this device, "
-                "so plain torch serves those calls."
+                f"the kernel for {_format_name(self._call.encoding)} weights is slower than plain torch on "
+                "this device, so plain torch serves those calls."
             )
         return Choice(best, verdicts)
 
     def _verdict(self, rung: Rung, rival: Rung) -> Verdict | None:
-        kernel = f"{rung.name}, {self._format}, {self._call.dtype}"
+        kernel = _kernel_name(rung, self._call.encoding, self._call.dtype)
         if kernel in _faults:
             return _faults[kernel]
         name = f"{kernel}: {self._details()}, against {rival.name}"
@@ -127,29 +150,26 @@ class _Climb:
             faults = (one for key, one in stored.items() if one in FAULTS and key.startswith(f"{kernel}:"))
             verdict = next(faults, stored.get(name))
             if verdict is None or (is_timed and verdict is Verdict.RIGHT):
-                store.write(stored | {name: Verdict.FATAL})
+                mark = functools.partial(store.write, stored | {name: Verdict.FATAL})
                 with leaving_no_trace(self._backend, self._call.device):
-                    verdict, error = self._try(rung, rival if is_timed else None)
+                    verdict, error = self._try(rung, rival if is_timed else None, mark)
                     self._backend.synchronize()  # raises if the kernel has left the device unusable
+                    # A compiler that is missing today may be there tomorrow.
+                    store.write(stored if verdict in (None, Verdict.BROKEN) else stored | {name: verdict})
                 advice = error or advice
-                # A compiler that is missing today may be there tomorrow.
-                is_lasting = verdict is not None and verdict is not Verdict.BROKEN
-                store.write(stored | {name: verdict} if verdict and is_lasting else stored)
+        if verdict is Verdict.FATAL:
+            advice = f"If something else ended that process, delete {store.path} to try it again."
         if verdict in FAULTS:
-            _faults[kernel] = verdict
-            chosen.clear()
-            warn_once(
-                f"the {rung.name} kernel for {self._format} weights {FAULTS[verdict]} on this device, so it "
-                f"is not used. The results are right without it, but slower. {advice}"
-            )
+            _drop(rung, self._call.encoding, self._call.dtype, verdict, advice)
         return Verdict.RIGHT if verdict is Verdict.SLOWER and not is_timed else verdict
 
-    def _try(self, rung: Rung, rival: Rung | None) -> tuple[Verdict | None, str]:
+    def _try(self, rung: Rung, rival: Rung | None, mark: Callable[[], None]) -> tuple[Verdict | None, str]:
         """No verdict if the trial shows nothing. The text is the error of a broken kernel."""
         try:
             trial = Trial(self._call, self._plain, self._backend)
         except Exception:  # plain torch gives nothing to compare with, which is no fault of the kernel
             return None, ""
+        mark()  # no sooner, since whatever ends the process from here on is blamed on the kernel
         try:
             if not trial.is_right(rung.kernels):
                 return Verdict.WRONG, ""
@@ -167,6 +187,16 @@ class _Climb:
         types = " ".join(f"{role}={part.dtype}" for role, part in parts.items())
         kind = use + " with bias" * has_bias + " by expert" * is_stack
         return f"{kind} of {_bucket(count)}, {encoding}, {types}"
+
+
+def _format_name(encoding: Encoding) -> str:
+    if encoding.family == "scaled":
+        return f"{encoding.bits}-bit {encoding.codes or 'integer'}"
+    return encoding.family.upper()
+
+
+def _kernel_name(rung: Rung, encoding: Encoding, dtype: torch.dtype) -> str:
+    return f"{rung.name}, {_format_name(encoding)}, {dtype}"
 
 
 def _bucket(count: int) -> int:

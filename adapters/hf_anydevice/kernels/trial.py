@@ -18,7 +18,7 @@ Use = Literal["product", "expand", "look-up"]
 # A misread code is off by the size of a weight, so these leave room for any order of summing, and for TF32.
 _TOLERANCES = {torch.float32: 0.005, torch.float16: 0.005, torch.bfloat16: 0.025}
 # Sets of inputs from which the typical size of each output is taken.
-_DRAWS = 4
+_DRAWS = 5
 _TIMED_RUNS = 3
 
 
@@ -60,9 +60,12 @@ class Trial:
         self._generator = torch.Generator().manual_seed(0)
         self._run: Callable[[Any], Tensor]
         self._run, expected, typical = self._product() if call.use == "product" else self._expansion()
-        if not 0 < float(expected.abs().max()) < torch.finfo(call.dtype).max:
-            raise ValueError("the values are all zero, or overflow, so a comparison would show nothing")
-        self._expected, self._allowed = expected, (expected.abs() + typical) * _TOLERANCES[call.dtype]
+        # Below its smallest normal number a type has few digits, as float16 has for an untrained token's row.
+        limits, tolerance = torch.finfo(call.dtype), _TOLERANCES[call.dtype]
+        if not limits.smallest_normal < float(expected.abs().max()) < limits.max:
+            raise ValueError("the values vanish or overflow, so a comparison would show nothing")
+        self._expected = expected
+        self._allowed = (expected.abs() + typical + limits.smallest_normal) * tolerance
 
     def is_right(self, kernels: Any) -> bool:
         """Twice, since a race between threads may show only now and then."""
@@ -94,7 +97,8 @@ class Trial:
         draws = self._normal(_DRAWS * count, encoding.columns, scale=encoding.columns**-0.5)
         repeated = None if experts is None else experts.repeat(_DRAWS)
         results = self._plain.product(draws.float(), encoding, parts, None, repeated).view(_DRAWS, count, -1)
-        expected, sizes, inputs, bias = results[0], results.abs().mean(0), draws[:count], None
+        # The last set, because a model's inputs may also start within their storage.
+        expected, sizes, inputs, bias = results[-1], results.abs().mean(0), draws[-count:], None
         if has_bias:
             bias = self._normal(*stack, encoding.rows, scale=float(sizes.mean()))
             expected = expected + (bias if experts is None else bias[experts])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import queue
@@ -20,6 +21,7 @@ MARK = "hf-anydevice-trial:"
 IMPORT, DEVICE, COMPUTE, FIXES = "importing torch", "opening the device", "computing", "applying the fixes"
 KERNELS, LADDER = "probing for errata", "trying the kernels for packed weights"
 
+_SECONDS_TO_STOP = 10
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.trial_steps import main; main()"
 # The trial leaves no driver's cache behind, stays off the network, and sees the device under its own name.
 _VARIABLES = {
@@ -89,6 +91,11 @@ def run_trial(machine: Machine, seconds_per_step: float) -> Trial:
         except (queue.Empty, subprocess.TimeoutExpired):
             trial.timed_out = True
             trial.failures[trial.last_step] = f"no answer within {seconds_per_step:g} s"
+        except KeyboardInterrupt:
+            # The child has heard it too. If its trial of a kernel were cut short, the kernel would be blamed.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_SECONDS_TO_STOP)
+            raise
         finally:
             child.kill()  # we do not wait, because a process that is stuck in a GPU driver does not die
     return trial

@@ -77,6 +77,9 @@ def expand(encoding: Encoding, parts: Parts, rows: slice | Tensor, dtype: torch.
 
 def _matrix(encoding: Encoding, parts: Parts) -> tuple[Plan, tuple[Tensor | None, ...]]:
     codes, get = parts["codes"], parts.get
+    # The ladder asked `serves` about one matrix of this kind, and another may start elsewhere in its storage.
+    if codes.storage_offset() % 4 and not serves(encoding, parts):
+        raise ValueError("the codes do not start at a whole word")
     groups = None if encoding.has_ordered_groups else get("groups")
     levels = _nf4_levels(codes.device) if encoding.family == "nf4" else None
     of_nf4 = levels, get("scale_scales"), get("scale_table"), get("scale_offset")

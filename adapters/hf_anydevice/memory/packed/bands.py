@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ... import backends
 from ...kernels import ladder
 from ...kernels.encoding import Encoding
 from ...kernels.trial import Call, Use
@@ -52,16 +53,27 @@ class Band(NamedTuple):
     def by_kernel(self, inputs: Tensor, bias: Tensor | None, experts: Tensor | None) -> Tensor | None:
         """The product in one launch, or None if no kernel serves it."""
         count, parts, is_stack = inputs.shape[0], self.parts, experts is not None
-        if self.kind is None or not count or inputs.device != parts["codes"].device:
+        if self.kind is None or not count:
             return None
-        if count > FEW_ROWS if experts is None else experts.is_cpu or not are_few(count, len(parts["codes"])):
+        # A kernel would read another device's address, where torch raises.
+        device = parts["codes"].device
+        if inputs.device != device or (bias is not None and bias.device != device):
             return None
-        kernels, encoding = self._kernels("product", inputs.dtype, count, bias is not None, is_stack)
-        if kernels is None:
+        if experts is None:
+            if count > FEW_ROWS:
+                return None
+        elif experts.device != device or not are_few(count, parts["codes"].shape[0]):
+            return None
+        rung, encoding = self._rung("product", inputs.dtype, count, bias is not None, is_stack)
+        if rung.kernels is None:
             return None
         if "order" in parts:
             inputs, parts = torch.empty_like(inputs).index_copy_(1, parts["order"], inputs), _unordered(parts)
-        return kernels.product(inputs.contiguous(), encoding, parts, bias, experts)
+        try:
+            return rung.kernels.product(inputs.contiguous(), encoding, parts, bias, experts)
+        except Exception as error:  # each compiler fails in its own way
+            ladder.withdraw(rung, encoding, inputs.dtype, device, error)
+            return None
 
     def by_matmul(self, inputs: Tensor, experts: Tensor | None, is_transposed: bool) -> Tensor:
         """`inputs @ matrix.T` or `inputs @ matrix`, a slice of the matrix at a time."""
@@ -86,7 +98,7 @@ class Band(NamedTuple):
         """An expert that gets no input is not expanded."""
         if not len(experts):
             return self.of_expert(0).by_matmul(inputs, None, is_transposed)
-        if not experts.is_cpu and len(experts) <= _MOST_GATHERED:
+        if not experts.is_cpu and (len(experts) <= _MOST_GATHERED or _is_recording_graph(experts.device)):
             bands, shares = map(self._gathered, experts.split(1)), inputs.split(1)
         else:
             experts, order = experts.cpu().sort(stable=True)
@@ -112,10 +124,10 @@ class Band(NamedTuple):
         return min(self.form.rows, rows_within(self.budget, self.form.columns, ROWS_IN_WHOLE_WORDS))
 
     def values(self, rows: slice, dtype: torch.dtype) -> Tensor:
-        kernels, encoding = self._kernels("expand", dtype, self._step())
-        if kernels is None:
+        rung, encoding = self._rung("expand", dtype, self._step())
+        if rung.kernels is None:
             return self.form.expand(self.parts, rows).to(dtype)
-        return self._expand_by(kernels, encoding, rows, dtype)
+        return self._expand_by(rung, encoding, rows, dtype)
 
     def look_up(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:
         """These rows, as an embedding gives them."""
@@ -124,36 +136,38 @@ class Band(NamedTuple):
             return numbers.new_empty(0, self.form.columns, dtype=dtype)
         is_usable = numbers.dtype == torch.int64 and numbers.device == self.parts["codes"].device
         if self.kind is not None and is_usable and count <= FEW_ROWS:
-            kernels, encoding = self._kernels("look-up", dtype, count)
-            if kernels is not None:
+            # One trial of several rows serves every count, since a single row may well be padding.
+            rung, encoding = self._rung("look-up", dtype, FEW_ROWS)
+            if rung.kernels is not None and not _is_recording_graph(numbers.device):
                 # A kernel cannot raise, so this is worth one wait for the device.
                 if not all(0 <= number < self.form.rows for number in numbers.tolist()):
                     raise IndexError(f"index out of range: this embedding has {self.form.rows} rows")
-                return self._expand_by(kernels, encoding, numbers.contiguous(), dtype)
+                return self._expand_by(rung, encoding, numbers.contiguous(), dtype)
         # Indexing would count a negative number from the end, where an embedding refuses it.
         shares = numbers.masked_fill(numbers < 0, self.form.rows).split(
             max(1, self.budget // self.form.columns)
         )
         return torch.cat([self.form.expand(self.parts, share).to(dtype) for share in shares])
 
-    def _expand_by(self, kernels: Any, encoding: Encoding, rows: Rows, dtype: torch.dtype) -> Tensor:
-        if "order" not in self.parts:
-            return kernels.expand(encoding, self.parts, rows, dtype)
-        return kernels.expand(encoding, _unordered(self.parts), rows, dtype).index_select(
-            1, self.parts["order"]
-        )
+    def _expand_by(self, rung: ladder.Rung, encoding: Encoding, rows: Rows, dtype: torch.dtype) -> Tensor:
+        try:
+            values = rung.kernels.expand(encoding, _unordered(self.parts), rows, dtype)
+        except Exception as error:  # each compiler fails in its own way
+            ladder.withdraw(rung, encoding, dtype, self.parts["codes"].device, error)
+            return self.form.expand(self.parts, rows).to(dtype)
+        return values.index_select(1, self.parts["order"]) if "order" in self.parts else values
 
-    def _kernels(
+    def _rung(
         self, use: Use, dtype: torch.dtype, count: int, has_bias: bool = False, is_stack: bool = False
-    ) -> tuple[Any, Any]:
-        """The kernels for such a call, or None, and the encoding to give them."""
+    ) -> tuple[ladder.Rung, Any]:
+        """The rung for such a call, and the encoding to give its kernels."""
         if self.kind is None:
-            return None, None
+            return ladder.NO_KERNEL.rung, None
         key = self.kind, self.parts["codes"].device, use, dtype, count, has_bias, is_stack
         if (known := ladder.chosen.get(key)) is None:
             if (choice := self.choose(use, dtype, count, has_bias, is_stack)) is None:
-                return None, None
-            known = ladder.chosen[key] = choice.rung.kernels, self.form.encoding()
+                return ladder.NO_KERNEL.rung, None
+            known = ladder.chosen[key] = choice.rung, self.form.encoding()
         return known
 
     def choose(
@@ -178,6 +192,12 @@ class _Plain(NamedTuple):
 
     def expand(self, _: Encoding, parts: Parts, rows: Rows, dtype: torch.dtype) -> Tensor:
         return self.form.expand(parts, rows).to(dtype)
+
+
+def _is_recording_graph(device: torch.device) -> bool:
+    """Then nothing may wait for the device."""
+    backend = backends.for_device(device)
+    return backend is not None and backend.is_recording_graph()
 
 
 def _unordered(parts: Parts) -> Parts:

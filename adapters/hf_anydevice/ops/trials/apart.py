@@ -26,8 +26,10 @@ def in_own_thread(work: Callable[[], _Result]) -> _Result:
         except BaseException as error:
             outcome.set_exception(error)
 
-    worker = threading.Thread(target=run, name="hf-anydevice probes")
+    worker = threading.Thread(target=run, name="hf-anydevice probes", daemon=False)
     worker.start()
+    # Ctrl-C within `join` would mark the thread as ended, and Python would exit in the middle of its work.
+    outcome.exception()
     worker.join()
     return outcome.result()
 
@@ -39,7 +41,8 @@ def leaving_no_trace(backend: Backend, device: torch.device) -> Iterator[None]:
         try:
             yield
         finally:
-            backend.empty_cache()
+            with contextlib.suppress(RuntimeError):  # torch may refuse while it prepares a graph for replay
+                backend.empty_cache()
             if peak is not None and (backend.peak_memory() or 0) > peak:
                 # A peak cannot be set, only reset and reached again.
                 backend.reset_peak_memory()
