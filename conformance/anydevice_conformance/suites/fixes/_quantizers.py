@@ -184,7 +184,8 @@ def gguf(model: Any, folder: Path) -> Path:
     file.add_head_count_kv(config.num_key_value_heads)
     for name, weight in model.state_dict().items():
         own = matrices if weight.dim() == 2 else gguf.GGMLQuantizationType.F32
-        file.add_tensor(names.get_name(name, (".weight",)), gguf.quantize(weight.numpy(), own), raw_dtype=own)
+        data = gguf.quantize(weight.numpy(), own)
+        file.add_tensor(f"{names[name.removesuffix('.weight')]}.weight", data, raw_dtype=own)
     file.write_header_to_file()
     file.write_kv_data_to_file()
     file.write_tensors_to_file()
