@@ -6,12 +6,12 @@ because that name on PyPI is not ours.
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import re
 import shutil
 import sys
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 # Their builds on conda-forge depend on its torch, so they are taken from there only beside that one.
@@ -139,7 +139,8 @@ class UvRun(Installer):
 
 
 def installer() -> Installer:
-    return installer_of(Path(sys.executable), Path(sys.prefix), importlib.util.find_spec("pip") is not None)
+    # setuptools takes `importlib.util.find_spec("pip")` for pip's start, and can then no longer be imported.
+    return installer_of(Path(sys.executable), Path(sys.prefix), PathFinder.find_spec("pip") is not None)
 
 
 def install_line(*requirements: str) -> str:

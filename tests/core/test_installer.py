@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from hf_anydevice._installer import installer_of
+from interpreters import run_code
 
 ROOT = Path(__file__).parents[2]
 BY_UV = {"env/pyvenv.cfg": "home = /usr/bin\nuv = 0.9.0\n"}
@@ -86,3 +87,7 @@ def test_no_other_file_spells_out_such_a_line():
     line = re.compile(r"\b(pip3?|conda) (un)?install\b|\buv add\b")
     spelling = [file.name for file in files if line.search(file.read_text(encoding="utf-8"))]
     assert spelling == ["_installer.py"]
+
+
+def test_asking_for_the_installer_leaves_setuptools_usable():
+    run_code("from hf_anydevice._installer import installer; installer(); import setuptools")
