@@ -4,6 +4,9 @@ import pytest
 
 from interpreters import run_code
 
+# Before torch loads. Its threads wait for each other by spinning, which is slow when every core is busy.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session")
 def vulkan():

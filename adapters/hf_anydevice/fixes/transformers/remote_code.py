@@ -125,7 +125,5 @@ def float64_buffers(modeling: Any, backend: Backend, patch: Patcher) -> None:
                 layer._buffers.update(narrowed(layer._buffers, backend))
         return original(model, *arguments, **options)
 
-    patch.around(modeling.PreTrainedModel, "to")(when_refused(narrow_buffers))
-    # The original has borrowed the name of torch's method, under which pickle would not find it.
-    replacement = modeling.PreTrainedModel.to
-    replacement.__module__, replacement.__qualname__ = modeling.__name__, "PreTrainedModel.to"
+    # transformers' own `to` has borrowed this method's name, so pickle would not find a replacement of it.
+    patch.around(modeling.nn.Module, "to")(when_refused(narrow_buffers))
