@@ -19,3 +19,9 @@ def fresh_accelerate() -> Iterator[None]:
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment)
+
+
+@pytest.fixture
+def old_trainers_can_resume(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Releases from before torch 2.6 cannot otherwise read their own random states, on any device."""
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")

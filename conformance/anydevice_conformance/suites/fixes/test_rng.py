@@ -13,11 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from . import _tiny
 
-
-@pytest.fixture(autouse=True)
-def old_trainers_can_resume(monkeypatch: pytest.MonkeyPatch) -> None:
-    """Releases from before torch 2.6 cannot otherwise read their own random states, on any device."""
-    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+pytestmark = pytest.mark.usefixtures("old_trainers_can_resume")
 
 
 @pytest.mark.fix("checkpoint-rng", fails_with="where False = <built-in method equal")

@@ -28,6 +28,7 @@ def _run_anew(module: str) -> Any:
 
 
 @pytest.mark.fix("no-sharded-tensors", fails_with=_NO_BINDINGS)
+@pytest.mark.usefixtures("old_trainers_can_resume")
 def test_trainer_trains_saves_resumes_and_evaluates(device: torch.device, tmp_path: Path) -> None:
     def program(device: torch.device) -> Any:
         settings = {"optim": "sgd", "learning_rate": 0.1, "save_strategy": "steps", "save_steps": 1}
