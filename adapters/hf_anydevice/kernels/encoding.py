@@ -12,6 +12,12 @@ from torch import Tensor
 # A matrix's tensors by their role: "codes", and perhaps "scales", "zeros", "offsets" and "groups".
 Parts = Mapping[str, Tensor]
 Family = Literal["scaled", "gptq", "awq", "q4_0", "q8_0", "q4_k", "q5_k", "q6_k", "nf4"]
+# The GGUF types among them, with the number of each in a file.
+GGML_TYPES: dict[Family, int] = {"q4_0": 2, "q8_0": 8, "q4_k": 12, "q5_k": 13, "q6_k": 14}
+FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+# The number formats that our kernels read: of codes by their bits, and of scales.
+CODES = {4: (None, "e2m1"), 8: (None, "int8", *FLOAT8)}
+SCALES = (None, "e8m0", *FLOAT8)
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from ..backends import probes
-from .encoding import Encoding, Parts
+from .encoding import GGML_TYPES, Encoding, Parts
 
-_GGML_TYPES = {"q4_0": 2, "q8_0": 8, "q4_k": 12, "q5_k": 13, "q6_k": 14}
 # On a Mac torch refuses a matrix whose sides are no multiples of this.
 _INT8_TILE = 32
 
@@ -56,12 +55,12 @@ class Ggml:
         return cls(loaded) if loaded else None
 
     def serves(self, encoding: Encoding, parts: Parts) -> bool:
-        return encoding.family in _GGML_TYPES and self._loaded.supports(_GGML_TYPES[encoding.family])
+        return encoding.family in GGML_TYPES and self._loaded.supports(GGML_TYPES[encoding.family])
 
     def product(
         self, inputs: Tensor, encoding: Encoding, parts: Parts, bias: Tensor | None, experts: Tensor | None
     ) -> Tensor:
-        kind = _GGML_TYPES[encoding.family], encoding.rows
+        kind = GGML_TYPES[encoding.family], encoding.rows
         if experts is None:
             result = self._loaded.mul_mat_vec(parts["codes"], inputs, *kind)
         else:

@@ -9,18 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from ..encoding import Encoding, Parts
+from ..encoding import CODES, FLOAT8, SCALES, Encoding, Parts
 
 # In the order of the kernels' buffers.
 ROLES = ("codes", "scales", "zeros", "offsets", "groups", "scale_scales", "scale_table", "scale_offset")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 KINDS = (
     *("absent", "float32", "float16", "bfloat16", "int8", "uint8", "int32", "int64"),
-    *("nf4", "e2m1", "e8m0", *_FLOAT8),
+    *("nf4", "e2m1", "e8m0", *FLOAT8),
 )
-# The codes' number formats, by their bits.
-_CODES = {4: (None, "e2m1"), 8: (None, "int8", *_FLOAT8)}
 # The values in a block, its bytes, and the alignment that its loads need.
 _GGUF = {
     "q4_0": (32, 18, 2),
@@ -150,7 +147,7 @@ def _wanted(encoding: Encoding, parts: dict[str, _Part]) -> dict[str, _Wanted] |
     def codes_in(count: int) -> int:
         return math.ceil(count * bits / (8 * stored.itemsize))
 
-    if encoding.codes not in _CODES.get(bits, ()) or encoding.scales not in (None, "e8m0", *_FLOAT8):
+    if encoding.codes not in CODES.get(bits, ()) or encoding.scales not in SCALES:
         return None
     if family in _GGUF:
         values, size, _ = _GGUF[family]

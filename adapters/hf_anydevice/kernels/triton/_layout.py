@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..encoding import Encoding, Parts
+from ..encoding import CODES, SCALES, Encoding, Parts
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _BYTES, _WORDS = (torch.uint8, torch.int8), (torch.int32,)
-_FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
-_CODES = {4: (None, "e2m1"), 8: (None, "int8", *_FLOAT8)}
 
 # For each part of one matrix: its elements, and the types that it may have.
 Layout = dict[str, tuple[int, tuple[torch.dtype, ...]]]
@@ -69,7 +67,7 @@ def _layout(encoding: Encoding, parts: Parts) -> Layout | None:
         return None if columns % GGUF[family].columns else {"codes": (codes, _BYTES)}
     if family == "nf4":
         return None if columns % 2 else {"codes": (codes, _BYTES), **_nf4_scales(rows * columns, parts)}
-    if encoding.codes not in _CODES.get(bits, ()) or encoding.scales not in (None, "e8m0", *_FLOAT8):
+    if encoding.codes not in CODES.get(bits, ()) or encoding.scales not in SCALES:
         return None
 
     groups = ceiling(columns, encoding.block[1])

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers.integrations.gguf import dequant
 
-from ...kernels.encoding import Encoding, Family
+from ...kernels.encoding import GGML_TYPES, Encoding
 from .formats import Format, Parts, Rows, decode
 
-_WITH_KERNELS: dict[int, Family] = {2: "q4_0", 8: "q8_0", 12: "q4_k", 13: "q5_k", 14: "q6_k"}
+_WITH_KERNELS = {number: family for family, number in GGML_TYPES.items()}
 
 
 @dataclass(frozen=True)
