@@ -70,6 +70,11 @@ def narrowed(data: Any, backend: Backend) -> Any:
     return data
 
 
+def narrow_buffers_of(model: torch.nn.Module, backend: Backend) -> None:
+    for layer in model.modules():
+        layer._buffers.update(narrowed(layer._buffers, backend))
+
+
 def _would_be_spoiled(tensor: torch.Tensor) -> bool:
     if is_traced() or not (is_ordinary(tensor) and has_values(tensor) and tensor.numel()):
         return False

@@ -44,11 +44,10 @@ def float64_steps(module: Any, backend: Backend, patch: Patcher) -> None:
     when=[REFUSES_FLOAT64],
 )
 def float64_buffers(module: Any, backend: Backend, patch: Patcher) -> None:
-    from ...ops.narrowing import narrowed, when_refused
+    from ...ops.narrowing import narrow_buffers_of, when_refused
 
     def narrow_buffers(original: Original, model: Any, *arguments: Any, **options: Any) -> Any:
-        for layer in model.modules():
-            layer._buffers.update(narrowed(layer._buffers, backend))
+        narrow_buffers_of(model, backend)
         return original(model, *arguments, **options)
 
     def offload(original: Original, model: Any, onload_device: Any, **options: Any) -> Any:

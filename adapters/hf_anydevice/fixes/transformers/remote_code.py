@@ -115,14 +115,13 @@ def remote_code_redirect(module: Any, backend: Backend, patch: Patcher) -> None:
 def float64_buffers(modeling: Any, backend: Backend, patch: Patcher) -> None:
     from ...cuda_compat.remote.loading import PACKAGES as REMOTE
     from ...ops.float64 import NARROW, names_float64
-    from ...ops.narrowing import narrowed, when_refused
+    from ...ops.narrowing import narrow_buffers_of, when_refused
 
     def narrow_buffers(original: Original, model: Any, *arguments: Any, **options: Any) -> Any:
         is_wide_model = any(weight.dtype in NARROW for weight in model.parameters())
         is_wanted = is_wide_model or names_float64(original, arguments, options)
         if not is_wanted and any(type(layer).__module__.startswith(REMOTE) for layer in model.modules()):
-            for layer in model.modules():
-                layer._buffers.update(narrowed(layer._buffers, backend))
+            narrow_buffers_of(model, backend)
         return original(model, *arguments, **options)
 
     # transformers' own `to` has borrowed this method's name, so pickle would not find a replacement of it.
