@@ -51,7 +51,7 @@ class Run:
 def as_json(run: Run) -> dict[str, Any]:
     return {
         "format": 1,
-        "model": run.plan.model if set(run.plan.tasks) != {"packed"} else None,
+        "model": run.plan.model if run.plan.needs_model else None,
         "length": run.plan.length,
         "device": run.device,
         "device_name": run.device_name,

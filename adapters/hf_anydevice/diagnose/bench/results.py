@@ -18,6 +18,11 @@ class Plan:
     # Tokens in each sample. Generation is given one half, and writes the other.
     length: int
 
+    @property
+    def needs_model(self) -> bool:
+        """The task "packed" builds its own."""
+        return set(self.tasks) != {"packed"}
+
 
 @dataclass(frozen=True)
 class Case:

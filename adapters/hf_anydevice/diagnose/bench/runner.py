@@ -37,12 +37,12 @@ def run(plan: Plan) -> tuple[Run, bool]:
     """Also returns whether Ctrl-C cut the run short. What was measured until then is kept."""
     transformers.logging.set_verbosity_error()
     device = hf_anydevice.device()
-    backend, has_model = backends.for_device(device), set(plan.tasks) != {"packed"}
+    backend = backends.for_device(device)
     decodes = "packed" in plan.tasks and backend is not None and may_have_kernels(backend)
-    if not (has_model or decodes):
+    if not (plan.needs_model or decodes):
         raise UsageError(f"this package has no kernels for packed weights on {device}. Try --task generate.")
-    model = workloads.load(plan) if has_model else None
-    cases = cases_for(plan, model, device) if has_model else []
+    model = workloads.load(plan) if plan.needs_model else None
+    cases = cases_for(plan, model, device) if plan.needs_model else []
     results = measure_all(model, cases, plan.length)
     measurements, decoded = [], None
     console = Console(stderr=True)
