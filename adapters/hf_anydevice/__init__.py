@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .diagnose.verifier.report import Report
     from .patching import FixStatus
 
-__version__ = "0.2.0rc1"
+__version__ = "0.3.0rc1"
 __all__ = ["activate", "attention", "deactivate", "device", "register_attention", "status", "verify"]
 
 
