@@ -1,9 +1,11 @@
+import functools
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 
+from conformance import small_checkout
 from hf_anydevice import cli
 
 
@@ -25,6 +27,11 @@ def saved(tmp_path):
         return path
 
     return save
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    return functools.partial(small_checkout.write, tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -1,61 +1,17 @@
-"""The runner, on small checkouts whose tests misbehave on purpose."""
+"""What the runner selects and records, and how it refuses a wrong call."""
 
 import http.server
 import os
-import signal
 import socket
-import subprocess
-import sys
-import textwrap
 import threading
-import time
-from dataclasses import replace
 
-import psutil
 import pytest
 
-from anydevice_conformance import printing, results, runner
+from anydevice_conformance import results
 from anydevice_conformance.errors import ConformanceError
-from anydevice_conformance.runner import catalogue, job, journal, network, targets
-from anydevice_conformance.runner.attribution import find_fix
-from interpreters import environment, heed_ctrl_c, run, run_code
-
-COMMAND = ["-m", "hf_anydevice.cli", "conformance", "run"]
-PREAMBLE = """\
-import os, pathlib, time, pytest
-DEVICE, IS_PATCHED = os.environ["ANYDEVICE_CONFORMANCE_DEVICE"], os.environ["HF_ANYDEVICE"] == "1"
-HERE = pathlib.Path(__file__).parent
-def note(name):
-    with (HERE / "ran").open("a") as file:
-        print(name, DEVICE, IS_PATCHED, file=file)
-"""
-
-
-@pytest.fixture
-def checkout(tmp_path):
-    def make(library="accelerate", **files):
-        (tmp_path / "src" / library).mkdir(parents=True)
-        (tmp_path / "src" / library / "__init__.py").write_text('__version__ = "0.1"')
-        for name, code in files.items():
-            path = tmp_path / "tests" / f"{name}.py"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(PREAMBLE + textwrap.dedent(code))
-        return tmp_path
-
-    return make
-
-
-def run_without_torch(root, devices=("mps",), library="accelerate", **settings):
-    """Skips the search for a device, which loads torch. Gives each device's tests by name."""
-    options = runner.Options(root / "out", **settings)
-    parts = catalogue.prepare(library, {library: root}, options.keywords, options.tests)
-    found = [results.Device(name, name, name, results.Kind.SIMULATED, name) for name in devices]
-    written = runner.run_parts(parts, found, options, printing.new_console())
-    return [{test.id.rpartition("::")[2]: test for test in results.read(path).tests} for path in written]
-
-
-def ran(root):
-    return (root / "tests/ran").read_text().splitlines()
+from anydevice_conformance.runner import network
+from conformance.small_checkout import COMMAND, run_without_torch
+from interpreters import run, run_code
 
 
 def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
@@ -108,41 +64,6 @@ def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
     assert "last words" not in tests["test_leaves"].patched.message
 
 
-def test_a_fix_is_blamed_only_for_a_failure_that_repeats(checkout):
-    root = checkout(
-        test_hooks="""
-        def is_first_time(name):
-            note(name)
-            return (HERE / "ran").read_text().count(f"{name} {DEVICE} {IS_PATCHED}") == 1
-        def test_always(): assert not IS_PATCHED
-        def test_once(): assert not (IS_PATCHED and is_first_time("once"))
-        def test_first_stock(): assert not IS_PATCHED and is_first_time("lucky")
-        """
-    )
-    [tests] = run_without_torch(root)
-    assert {(str(t.stock.status), str(t.patched.status)) for t in tests.values()} == {("pass", "fail")}
-    assert [t.verdict is results.Verdict.REGRESSION for t in tests.values()] == [True, False, False]
-    assert "passed with the fixes" in tests["test_once"].doubt
-    assert "also failed without" in tests["test_first_stock"].doubt
-
-
-def test_a_test_that_sets_no_seed_draws_the_same_numbers_in_every_lane(checkout):
-    root = checkout(
-        test_hooks="""
-        import random, numpy, torch
-        own = random.Random()
-        def test_draws_only_when_patched():
-            if IS_PATCHED: random.random(), own.random(), numpy.random.rand(), torch.rand(1)
-        def test_it():
-            numbers = random.random(), own.random(), numpy.random.rand(), torch.rand(1).item(), hash("a")
-            note("/".join(map(str, numbers)))
-        """
-    )
-    run_without_torch(root, jobs=3)
-    draws = [line.split()[0] for line in ran(root)]
-    assert (len(draws), len(set(draws))) == (3, 1)
-
-
 def test_a_hub_that_never_answers_is_given_up():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         assert not network.answers(f"http://127.0.0.1:{silent.getsockname()[1]}", seconds=0.2)
@@ -156,37 +77,6 @@ def test_a_crash_during_collection_is_every_test_s_outcome(checkout):
     assert {name: f"{t.stock.status}, {t.patched.status}" for name, t in tests.items()} == {
         "test_it": "pass, crash"
     }
-
-
-def test_a_run_stops_at_its_deadline_and_goes_on_later(checkout):
-    root = checkout(
-        test_hooks="def test_it():\n    while IS_PATCHED and not (HERE / 'go').exists(): time.sleep(1)"
-    )
-    [tests] = run_without_torch(root, deadline=time.monotonic() + 5)
-    assert all(test.patched.status is results.Status.NOT_RUN for test in tests.values())
-    (root / "tests/go").touch()
-    [tests] = run_without_torch(root)
-    assert tests["test_it"].patched.status is results.Status.PASS
-    assert not list((root / "out").glob(".unfinished-*"))
-
-
-@pytest.mark.slow
-def test_under_a_deadline_a_slow_suite_leaves_time_for_the_next(checkout):
-    root = checkout(test_hooks="def test_slow(): time.sleep(600)", test_utils="def test_quick(): pass")
-    [part] = catalogue.prepare("accelerate", {"accelerate": root}, "", ())
-    parts = [replace(part, suite=suite, files=(file,)) for suite, file in zip("ab", part.files, strict=True)]
-    device = results.Device("mps", "mps", "", results.Kind.SIMULATED, "mps")
-    options = runner.Options(root / "out", jobs=3, deadline=time.monotonic() + 16)
-    [result] = runner.run_parts(parts, [device], options, printing.new_console()).values()
-    assert not result.finished
-    assert [str(test.cpu.status) for test in result.tests if test.suite == "b"] == ["pass"]
-
-
-def test_in_parallel_each_chosen_test_runs_once_and_the_cpu_is_shared(checkout):
-    root = checkout(test_hooks="@pytest.mark.parametrize('n', 'vwxyq')\ndef test_it(n): note(n)")
-    for tests in run_without_torch(root, ["mps", "mlu"], jobs=10, keywords="not q"):
-        assert [str(test.cpu.status) for test in tests.values()] == ["pass"] * 4
-    assert len(ran(root)) == len(set(ran(root))) == 4 * 5
 
 
 def test_tests_find_the_commands_of_an_environment_that_is_not_activated(checkout, monkeypatch):
@@ -236,136 +126,6 @@ def test_a_result_names_nothing_private(checkout, monkeypatch):
     assert "test_hooks.py:8: in test_it" in message
     [text] = [path.read_text().lower() for path in (root / "out").iterdir()]
     assert [word for word in ("window", "vision", "zorblax", "example", root.name) if word in text] == []
-
-
-def test_a_real_device_gets_one_process_at_a_time_and_each_lane_a_turn(checkout):
-    root = checkout(
-        test_hooks="""
-        def test_alone():
-            (HERE / "busy").mkdir()
-            time.sleep(0.5)
-            (HERE / "busy").rmdir()
-        def test_slow(): time.sleep(600)
-        """
-    )
-    parts = catalogue.prepare("accelerate", {"accelerate": root}, "", ())
-    device = results.Device("mps", "mps", "", results.Kind.HARDWARE)
-    options = runner.Options(root / "out", jobs=3, deadline=time.monotonic() + 15)
-    [result] = runner.run_parts(parts, [device], options, printing.new_console()).values()
-    assert [str(getattr(result.tests[0], mode).status) for mode in results.MODES] == ["pass"] * 3
-
-
-@pytest.mark.slow
-def test_a_stop_lets_a_trial_end(checkout):
-    root = checkout(
-        test_hooks="""
-        def test_it():
-            if DEVICE == "cpu":
-                from hf_anydevice.ops.trials.apart import in_own_thread
-                in_own_thread(lambda: (note("began"), time.sleep(2), note("ended")))
-                time.sleep(600)
-        """
-    )
-    [part] = catalogue.prepare("accelerate", {"accelerate": root}, "", ())
-    records = journal.Journal(root / "journal")
-
-    def stop_once_it_began():
-        if (root / "tests/ran").exists():
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        wanted = job.Job("CPU", part, records.path, timeout=600)
-        job.finish(wanted, targets.variables(None, "cpu", ""), records, stop_once_it_began)
-    assert [line.split()[0] for line in ran(root)] == ["began", "ended"]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 600
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-@pytest.mark.slow
-def test_a_run_goes_on_after_a_kill_and_after_ctrl_c(checkout):
-    root = checkout(
-        test_hooks="""
-        @pytest.mark.parametrize("name", ["first", "kill", "interrupt", "last"])
-        def test_it(name):
-            if name in ("kill", "interrupt") and DEVICE == "mps" and not (HERE / name).exists():
-                (HERE / name).touch()
-                time.sleep(600)
-            note(name)
-            assert name != "last" or DEVICE == "cpu"
-        """
-    )
-    (root / "ours.toml").write_text('[[failure]]\nreason = "Listed."\ntests = ["*[first]"]')
-    arguments = [*COMMAND, "--suite", " Accelerate", "--simulate", "MPS ", "--checkout", root, "-j1"]
-    arguments += [
-        "--out",
-        root / "out",
-        "--known-failures",
-        root / "ours.toml",
-        "--junit",
-        root / "junit.xml",
-    ]
-
-    for name, number, status in (
-        ("kill", signal.SIGKILL, -signal.SIGKILL),
-        ("interrupt", signal.SIGINT, 130),
-    ):
-        with subprocess.Popen(
-            [sys.executable, *arguments], env=environment(), start_new_session=True, preexec_fn=heed_ctrl_c
-        ) as process:
-            wait_until(lambda: (root / "tests" / name).exists() or process.poll() is not None)  # noqa: B023
-            workers = psutil.Process(process.pid).children()
-            os.killpg(process.pid, number)
-        assert process.returncode == status
-        wait_until(lambda: not any(map(is_alive, workers)))  # noqa: B023
-        with next((root / "out").glob(".unfinished-*")).open("a") as journal:
-            journal.write('\n{"type": "Finished", "la')
-    [path] = (root / "out").glob("*.json")
-    unfinished = results.read(path)
-    assert not unfinished.finished
-    assert [str(test.patched.status) for test in unfinished.tests] == ["pass", "pass", "not run", "not run"]
-
-    finished = run(*arguments, status=1)
-    assert len(ran(root)) == len(set(ran(root))) == 4 * 3
-    assert "Unexpected failures: 1" in finished.stdout
-    assert "Unexpected passes" in finished.stdout
-    assert "checkout of version 0.1, though" in finished.stdout
-    assert sorted(file.name for file in (root / "out").iterdir()) == ["index.html", path.name]
-    assert 'failures="1"' in (root / "junit.xml").read_text()
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def test_the_fix_that_mends_an_upstream_test_is_found(checkout, monkeypatch):
-    root = checkout(
-        test_hooks="""
-        def test_it():
-            if DEVICE != "cpu":
-                import torch
-                torch.poisson(torch.ones(1, device=DEVICE))
-        """
-    )
-    [tests] = run_without_torch(root)
-    assert tests["test_it"].mended_by == ("missing-operators",)
-    monkeypatch.setenv("HF_ANYDEVICE_SKIP", "missing-operators")
-    [tests] = run_without_torch(root)
-    assert tests["test_it"].verdict is results.Verdict.FAILURE
-
-
-@pytest.mark.parametrize("likely", ["", "c", "g"])
-def test_the_search_finds_a_fix_that_is_needed_and_invents_none(likely):
-    for needed in "abcdefg":
-        assert find_fix("abcdefg", likely, lambda without: needed in without) == needed  # noqa: B023
-    assert find_fix("abcdefg", likely, lambda without: {"a", "b"} <= set(without)) is None
 
 
 @pytest.mark.parametrize(
