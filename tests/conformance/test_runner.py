@@ -7,9 +7,9 @@ import threading
 
 import pytest
 
-from anydevice_conformance import results
+from anydevice_conformance import printing, results, runner
 from anydevice_conformance.errors import ConformanceError
-from anydevice_conformance.runner import network
+from anydevice_conformance.runner import catalogue, network
 from conformance.small_checkout import COMMAND, run_without_torch
 from interpreters import run, run_code
 
@@ -89,6 +89,16 @@ def test_tests_find_the_commands_of_an_environment_that_is_not_activated(checkou
     )
     [tests] = run_without_torch(root)
     assert tests["test_it"].patched.status is results.Status.PASS
+
+
+@pytest.mark.parametrize(("in_software", "status"), [(False, "pass"), (True, "skip")])
+def test_only_a_software_renderer_is_spared_the_large_tests(in_software, status, checkout):
+    root = checkout(test_hooks="@pytest.mark.large\ndef test_large(): pass\ndef test_small(): pass")
+    parts = catalogue.prepare("accelerate", {"accelerate": root}, "", (), in_software)
+    device = results.Device("mps", "mps", "", results.Kind.SOFTWARE if in_software else results.Kind.HARDWARE)
+    options = runner.Options(root / "out")
+    [result] = runner.run_parts(parts, [device], options, printing.new_console()).values()
+    assert [str(test.patched.status) for test in result.tests] == [status, "pass"]
 
 
 def test_a_checkout_of_transformers_brings_its_own_tests(checkout):

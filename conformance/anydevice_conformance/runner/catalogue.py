@@ -85,6 +85,8 @@ class Part:
     notes: tuple[str, ...] = ()
     keywords: str = ""
     only: tuple[str, ...] = ()
+    # On a software renderer, a test that is marked `large` would time out though nothing is wrong.
+    skips_large: bool = False
 
     @property
     def name(self) -> str:
@@ -203,5 +205,6 @@ def prepare(
             if not tests or any(is_under(f"{suite}/{file}", test.partition("::")[0]) for test in tests)
         )
         if files:
-            parts.append(dataclasses.replace(part, files=files, keywords=keywords, only=tuple(tests)))
+            chosen = dataclasses.replace(part, files=files, keywords=keywords, only=tuple(tests))
+            parts.append(dataclasses.replace(chosen, skips_large=in_software))
     return parts

@@ -79,6 +79,11 @@ class _Plugin:
             self._note_fixes(item)
             self._record(self._id(item), _outcome(self._reports))
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._job.part.skips_large and item.get_closest_marker("large"):
+            pytest.skip("It takes minutes on a software renderer.")
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
 

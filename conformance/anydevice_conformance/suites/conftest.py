@@ -16,6 +16,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "the failure without it, and the tox environment that shows the failure if `make test` cannot",
     )
     config.addinivalue_line("markers", "feature(name): the dashboard's row, in place of the file's name")
+    config.addinivalue_line("markers", "large: too slow for a software renderer, where the runner skips it")
 
 
 @pytest.fixture(scope="session")

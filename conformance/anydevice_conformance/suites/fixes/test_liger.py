@@ -49,6 +49,7 @@ def _trainer(model: Any, device: torch.device, folder: Path, **settings: Any) ->
     return trainer
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("build", [_soft_capped_and_tied, _adapter_on_the_head])
 def test_a_step_is_the_plain_one_without_whole_logits(
     device: torch.device, tmp_path: Path, build: Any

@@ -57,6 +57,7 @@ def test_offloaded_activations_train_the_same(
     _assert_trains_as(trainer, trainer.train().training_loss, _trainer("SFT", _CPU, tmp_path))
 
 
+@pytest.mark.large
 @pytest.mark.fix("liger-loss-tiles", fails_with=r"assert \d+ <= .*\.elements")
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO"])
 def test_ligers_switch_keeps_the_tiles_small(device: torch.device, tmp_path: Path, kind: str) -> None:

@@ -29,12 +29,13 @@ def twin(device: torch.device) -> Iterator[Twin]:
 
 
 def _named(cases: list[Case]) -> list[Any]:
-    return [
-        pytest.param(
-            case, id=case.name, marks=pytest.mark.feature(f"no harm: {FEATURES[case.feature].topic}")
-        )
-        for case in cases
-    ]
+    return [pytest.param(case, id=case.name, marks=list(_marks(case))) for case in cases]
+
+
+def _marks(case: Case) -> Iterator[pytest.MarkDecorator]:
+    yield pytest.mark.feature(f"no harm: {FEATURES[case.feature].topic}")
+    if (case.family, case.size) != ("sdpa", "short"):
+        yield pytest.mark.large
 
 
 def _assert_no_harm(
