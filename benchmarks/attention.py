@@ -1,6 +1,6 @@
 """Attention's speed and memory against torch's SDPA: forward plus backward, 8 heads of 64, float32.
 
-Every figure is a ratio within one run. Exits 1 when a goal is missed.
+Every figure but the count of calls is a ratio within one run. Exits 1 when a goal is missed.
 """
 
 from __future__ import annotations
@@ -13,13 +13,14 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from rich.console import Console
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_anydevice.attention import flash_attn_func, flash_attn_varlen_func, force_kernel
 
@@ -126,6 +127,15 @@ class Meter:
         return clock() - start
 
 
+class OperatorCalls(TorchDispatchMode):
+    total = views = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.total += 1
+        self.views += func.is_view
+        return func(*args, **kwargs or {})
+
+
 def time_ratio(
     case: str, measure: str, over: list[float], under: list[float], goal: float, at_most: bool = False
 ) -> Figure:
@@ -186,6 +196,17 @@ def tenfold_memory(meter: Meter) -> Iterator[Figure]:
         yield memory_ratio(f"tiled, {pattern}, {tokens}", "memory at ten times the length", *peaks, 11)
 
 
+def operator_calls(meter: Meter) -> Iterator[Figure]:
+    figure = Figure("tiled, causal", "operator calls on a device", None, 150, at_most=True)
+    if meter.device.type != "cpu":  # whose tiles are small on purpose, to stay in its cache
+        step = ours("causal", TOKENS, meter.device, tiled=True)
+        step()  # the first call also probes the device
+        with OperatorCalls() as calls:
+            step()
+        figure = figure._replace(ratio=calls.total, detail=f"{calls.total - calls.views} without views")
+    yield figure
+
+
 GROUPS: dict[str, Callable[[Meter], Iterator[Figure]]] = {
     "math": against_math,
     "fused": against_default,
@@ -194,6 +215,7 @@ GROUPS: dict[str, Callable[[Meter], Iterator[Figure]]] = {
     "packed": partial(against_a_mask, "packed", 14),
     "tenfold-time": tenfold_time,
     "tenfold-memory": tenfold_memory,
+    "calls": operator_calls,
 }
 
 
