@@ -36,6 +36,11 @@ class Rocm(Backend):
     def is_recording_graph(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
+    def allocated_memory(self) -> int:
+        """Attention asks in each layer, and `memory_allocated` would first flatten 160 figures in Python."""
+        figures = torch.cuda.memory_stats_as_nested_dict()  # empty until the driver has started
+        return figures["allocated_bytes"]["all"]["current"] if figures else 0
+
     def has_tf32(self) -> bool:
         return torch.cuda.get_device_properties(0).gcnArchName.startswith(("gfx94", "gfx95"))
 
