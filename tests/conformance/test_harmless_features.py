@@ -17,9 +17,12 @@ MACHINES = {
     "mps": ("mps,memory=2GiB", FEATURES),
     # Stock fails the first of these on a Mac, which leaves nothing to harm.
     "mlu": ("mlu", ["float64_writes", "remote_code", "remote_unused_cuda_call", "training", "generate"]),
+    "rocm": ("rocm", ["inference_mode"]),
 }
 FURTHER_CASES = {
     "training-bert-padded-short",
+    "inference_mode-bert-full-short",
+    "generate-gpt_oss-padded-short",
     "two_segments-bert-full-short",
     "checkpointed_dropout-gpt2-full-short",
     "forward_mode-sdpa-full-long",

@@ -47,12 +47,13 @@ def experts_decoding(moe: Any, backend: Backend, patch: Patcher) -> None:
     patch.set_item(moe._DEVICE_STRATEGIES, backend.device_type, strategy)
 
     @patch.around(moe, "get_best_experts_implementation")
-    def choose(original: Original, experts: Any, *arguments: Any) -> str:
-        # To pick experts from a packed weight would expand them all.
-        is_packed = (
-            not is_ordinary(experts.down_proj) and experts.down_proj.device.type == backend.device_type
-        )
-        return "grouped_mm" if is_packed else original(experts, *arguments)
+    def choose(original: Original, experts: Any, states: Any, chosen: Any, *others: Any) -> str:
+        best, stack = original(experts, states, chosen, *others), experts.down_proj
+        if best == "grouped_mm" or stack.device.type != backend.device_type:
+            return best
+        # The other way copies an expert for each choice. For a prompt that would be more than the layer
+        # holds, and to pick experts from a packed weight would expand them all.
+        return best if is_ordinary(stack) and chosen.numel() <= stack.shape[0] else "grouped_mm"
 
 
 @fix(
