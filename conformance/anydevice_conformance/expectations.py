@@ -57,6 +57,10 @@ class Expectations:
         return next((known for pattern, known in self._patterns if pattern.fullmatch(test_id)), None)
 
 
+def shipped_reasons() -> set[str]:
+    return {entry.reason.strip() for path in _SHIPPED.glob("*.toml") for entry in _read(path)}
+
+
 def _pattern(ids: list[str]) -> re.Pattern[str]:
     """Only `*` is special: ids are full of brackets, which fnmatch would take for sets."""
     return re.compile("|".join(".*".join(map(re.escape, test_id.strip().split("*"))) for test_id in ids))

@@ -116,6 +116,15 @@ def test_a_selection_of_nothing_is_a_wrong_call(keywords, words, checkout):
     assert list((root / "out").iterdir()) == []
 
 
+def test_a_reason_of_ours_is_kept_whole(checkout, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "names")
+    code = "class AcceleratorTester:\n    def test_accelerator_can_be_reinstantiated(self): assert False"
+    root = checkout(test_accelerator=f"{code}\n    __test__ = True")
+    [tests] = run_without_torch(root, ["mlu"])
+    [test] = tests.values()
+    assert test.known.reason == "The test compares the device with a closed list of names, which lacks mlu."
+
+
 def test_a_result_names_nothing_private(checkout, monkeypatch):
     monkeypatch.setenv("LOGNAME", "window")
     root = checkout(

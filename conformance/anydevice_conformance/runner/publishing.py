@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from hf_anydevice.diagnose.privacy import public_text
 
+from ..expectations import shipped_reasons
 from ..results import MODES, Result, Test
 
 _LONGEST_MESSAGE = 3000
@@ -18,7 +19,7 @@ _LONGEST_MESSAGE = 3000
 
 def public_result(result: Result, ids_from_checkouts: Collection[str]) -> Result:
     """The names of our own tests and of those from PyPI are public. A checkout may hold the user's own."""
-    message = functools.cache(_public_message)
+    message, our_reasons = functools.cache(_public_message), shipped_reasons()
     uses: collections.Counter[str] = collections.Counter()
 
     def public_test(test: Test) -> Test:
@@ -29,8 +30,9 @@ def public_result(result: Result, ids_from_checkouts: Collection[str]) -> Result
                 mode: replace(outcome, message=message(outcome.message)) for mode, outcome in outcomes.items()
             },
             mended_by=tuple(map(message, test.mended_by)),
-            known=test.known and replace(test.known, reason=message(test.known.reason)),
         )
+        if test.known and test.known.reason not in our_reasons:
+            test = replace(test, known=replace(test.known, reason=message(test.known.reason)))
         if test.id not in ids_from_checkouts:
             return test
         name = _public_id(test.id)
