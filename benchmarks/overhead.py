@@ -68,13 +68,13 @@ def environment_with(folder: Path, package: str | None) -> Path:
     site = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     if package:
         (site / package).mkdir()
-        for name, idle_source in (("__init__.py", ""), ("_boot.py", "def start(): pass")):
-            if package == PACKAGE.name:
-                shutil.copy(PACKAGE / name, site / package)
-            else:
-                (site / package / name).write_text(idle_source, encoding="utf-8")
+        (site / package / "__init__.py").touch()
+        (site / package / "_boot.py").write_text("def start(): pass", encoding="utf-8")
+        for module in PACKAGE.glob("*.py") if package == PACKAGE.name else ():
+            shutil.copy(module, site / package)
         compileall.compile_dir(site, quiet=1)  # as pip does
         (site / f"{package}.pth").write_text(HOOK.format(package), encoding="utf-8")
+        run(folder / "bin" / "python", HOOK.format(package))  # Python goes on after a hook that fails
     return folder / "bin" / "python"
 
 
