@@ -96,12 +96,13 @@ def test_a_trial_that_killed_the_process_is_not_repeated(cache, tmp_path):
         ("rocm", "Our kernels for packed weights would need a build of Triton for this device."),
     ],
 )
-def test_doctor_says_what_decodes_each_format(simulate, sentence, cache):
+def test_doctor_says_what_decodes_each_format(simulate, sentence, cache, tmp_path):
+    # The names of folders are private, and these are words of the report too.
+    folder = tmp_path / "metal" / "kernels"
+    folder.mkdir(parents=True)
     command = "-m", "hf_anydevice.cli", "doctor", "--json"
-    finished = run(*command, simulate=simulate, status=None, HF_ANYDEVICE_KERNELS="1", **cache)
-    # The name of the environment's folder is private, and under tox that is "kernels".
-    printed = finished.stdout.replace("Metal <hidden>", "Metal kernels")
-    findings = [one for one in json.loads(printed)["findings"] if one["check"] == "packed"]
+    finished = run(*command, simulate=simulate, status=None, cwd=folder, HF_ANYDEVICE_KERNELS="1", **cache)
+    findings = [one for one in json.loads(finished.stdout)["findings"] if one["check"] == "packed"]
     assert any(one["message"].startswith(sentence) for one in findings), findings
     assert {one["level"] for one in findings} == {"ok"}
     assert "Q6_K" in str(findings) and "<hidden>" not in str(findings)

@@ -10,7 +10,14 @@ from ..finding import Finding, ok, warning
 from ..trial import LADDER
 from . import Evidence
 
-_SERVERS = {"plain torch": "plain torch", "torch": "torch's own kernel"}
+# In whole phrases, by which the privacy filter tells our words from a user's folder called "metal".
+_DECODED_BY = {
+    "plain torch": "decoded by plain torch",
+    "torch": "decoded by torch's own kernel",
+    "ggml": "decoded by ggml's kernel from the Hub",
+    "Metal": "decoded by our Metal kernels",
+    "Triton": "decoded by our Triton kernels",
+}
 _FAULTS = {
     "wrong": "gives wrong numbers",
     "broken": "does not compile or run",
@@ -28,8 +35,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             if verdict in _FAULTS or (verdict, found["rung"]) == ("slower", "plain torch"):
                 by_verdict[rung, verdict].append(name)
     for rung, names in by_rung.items():
-        server = _SERVERS.get(rung, f"our {rung} kernels")
-        yield ok("packed", f"Packed weights are decoded by {server}: {', '.join(names)}.")
+        yield ok("packed", f"Packed weights are {_DECODED_BY[rung]}: {', '.join(names)}.")
     for (rung, verdict), names in by_verdict.items():
         if verdict in _FAULTS:
             message = f"The {rung} kernel {_FAULTS[verdict]}, and is not used: {', '.join(names)}."
