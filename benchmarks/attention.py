@@ -13,15 +13,15 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from rich.console import Console
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from anydevice_conformance.suites.harmless._meter import Meter as CostMeter
 from hf_anydevice.attention import flash_attn_func, flash_attn_varlen_func, force_kernel
 
 TOKENS, HEADS, HEAD_DIM = 4096, 8, 64
@@ -127,15 +127,6 @@ class Meter:
         return clock() - start
 
 
-class OperatorCalls(TorchDispatchMode):
-    total = views = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.total += 1
-        self.views += func.is_view
-        return func(*args, **kwargs or {})
-
-
 def time_ratio(
     case: str, measure: str, over: list[float], under: list[float], goal: float, at_most: bool = False
 ) -> Figure:
@@ -201,9 +192,11 @@ def operator_calls(meter: Meter) -> Iterator[Figure]:
     if meter.device.type != "cpu":  # whose tiles are small on purpose, to stay in its cache
         step = ours("causal", TOKENS, meter.device, tiled=True)
         step()  # the first call also probes the device
-        with OperatorCalls() as calls:
+        with CostMeter(meter.device) as counted:
             step()
-        figure = figure._replace(ratio=calls.total, detail=f"{calls.total - calls.views} without views")
+        calls = counted.costs.operators
+        commonest = ", ".join(f"{count} {name}" for name, count in calls.most_common(3))
+        figure = figure._replace(ratio=calls.total(), detail=commonest)
     yield figure
 
 
