@@ -205,6 +205,9 @@ def prepare(
             if not tests or any(is_under(f"{suite}/{file}", test.partition("::")[0]) for test in tests)
         )
         if files:
-            chosen = dataclasses.replace(part, files=files, keywords=keywords, only=tuple(tests))
-            parts.append(dataclasses.replace(chosen, skips_large=in_software))
+            parts.append(
+                dataclasses.replace(
+                    part, files=files, keywords=keywords, only=tuple(tests), skips_large=in_software
+                )
+            )
     return parts
