@@ -34,7 +34,8 @@ def _named(cases: list[Case]) -> list[Any]:
 
 def _marks(case: Case) -> Iterator[pytest.MarkDecorator]:
     yield pytest.mark.feature(f"no harm: {FEATURES[case.feature].topic}")
-    if (case.family, case.size) != ("sdpa", "short"):
+    is_second_derivative = case.feature in ("gradient_penalty", "hessian_product")
+    if is_second_derivative or (case.family, case.size) != ("sdpa", "short"):
         yield pytest.mark.large
 
 
