@@ -169,6 +169,13 @@ def test_only_the_private_part_is_replaced(text, shown):
     assert public_text(text) == shown
 
 
+def test_a_folder_called_test_hides_nothing(monkeypatch, tmp_path):
+    (tmp_path / "test").mkdir()
+    monkeypatch.chdir(tmp_path / "test")
+    text = "test requires multiple accelerators, in test_dispatch_model"
+    assert public_text(text) == text
+
+
 def test_a_user_named_like_a_chip_keeps_the_chip(monkeypatch):
     monkeypatch.setenv("LOGNAME", "max")
     assert public_text("max has an Apple M2 Max") == "<hidden> has an Apple M2 Max"

@@ -34,7 +34,7 @@ _NAME_IN_CODE = re.compile(
 )
 _NAMING_VARIABLE = re.compile(r"(USER|NAME|HOST|PROJECT|ENTITY|ENV|TOKEN|KEY|PASSWORD|SECRET)$")
 _DEVICES = ("cpu", "gpu", "cuda", "mps", "rocm", "mlu", "ocl", "vulkan")
-_NOT_NAMES = {*MENDED, *_DEVICES, "hf-anydevice", "python", "true", "false"}
+_NOT_NAMES = {*MENDED, *_DEVICES, "hf-anydevice", "python", "test", "true", "false"}
 
 
 def is_public(term: str, names: frozenset[str]) -> bool:
@@ -52,7 +52,7 @@ def is_public(term: str, names: frozenset[str]) -> bool:
     # A setting such as `max_split_size_mb:128`, or a place such as `test_hooks.py:12`.
     if setting := re.fullmatch(r"(\w+_\w+|\w+\.py|\w+\.mm):(\d+|True|False)", term):
         return is_public(setting[1], names)
-    words = {word.lower() for word in _vocabulary.WORD.findall(term)} - {"test"}
+    words = {word.lower() for word in _vocabulary.WORD.findall(term)}
     is_name_in_code = _NAME_IN_CODE.fullmatch(term) and not re.search(r"\d{5}|\d\.\d", term)
     return bool(is_name_in_code) and words.isdisjoint(names) and words <= _vocabulary.of_the_libraries().words
 
