@@ -38,6 +38,8 @@ def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
             assert not IS_PATCHED
         def test_leaves():
             if IS_PATCHED: os._exit(0)
+        if DEVICE == "cpu":
+            def test_on_the_cpu_alone(): pass
         def test_prints_and_reads(): os.write(1, b"{}\\n"); assert os.read(0, 1) == b""
         """,
         test_offload="assert DEVICE == 'cpu', 'no import'\ndef test_in_a_broken_file(): pass",
@@ -53,6 +55,7 @@ def test_statuses_stay_distinct_and_a_crash_or_a_hang_costs_one_test(checkout):
         "test_hangs_with_the_gil": "pass, timeout: broken by a fix",
         "test_hangs_after_failing": "pass, timeout: broken by a fix",
         "test_leaves": "pass, crash: broken by a fix",
+        "test_on_the_cpu_alone": "pass, skip: skip",
         "test_prints_and_reads": "pass, pass: pass",
         "test_in_a_broken_file": "pass, error: unexpected failure",
         "accelerate/tests/test_utils.py": "error, error: unexpected failure",

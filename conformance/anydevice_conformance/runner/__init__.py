@@ -13,7 +13,18 @@ from rich.console import Console
 from .. import results, upstream
 from ..errors import ConformanceError
 from ..expectations import Expectations
-from ..results import FAILING, STOCK_ONLY_SUITE, Device, Environment, Kind, Result, Status, Test
+from ..results import (
+    FAILING,
+    NOT_RUN,
+    STOCK_ONLY_SUITE,
+    Device,
+    Environment,
+    Kind,
+    Outcome,
+    Result,
+    Status,
+    Test,
+)
 from . import catalogue, questions, targets
 from .catalogue import Part
 from .journal import Journal
@@ -94,8 +105,7 @@ def run_parts(
                 console.print(f"There is no test {wanted}", style="yellow")
         written = {}
         for device in devices:
-            result = _assemble(journal, parts, device, environment, expectations[device])
-            result.finished = is_finished
+            result = _assemble(journal, parts, device, environment, expectations[device], is_finished)
             if options.asks_questions:
                 questions.add_answers(result, device, journal)
             name = re.sub(r"[^a-z0-9]+", "-", f"{result.device.name} {device.kind}")[:100]
@@ -114,6 +124,7 @@ def _assemble(
     device: Device,
     environment: Environment,
     expectations: Expectations,
+    is_finished: bool,
 ) -> Result:
     lanes = [lane.name for lane in (Lane(None, "cpu"), Lane(device, "stock"), Lane(device, "patched"))]
     features: dict[str, str] = {}
@@ -133,6 +144,8 @@ def _assemble(
         if test_id in containers:
             continue
         cpu, stock, patched = (journal.outcome(lane, test_id) for lane in lanes)
+        if is_finished and stock is patched is NOT_RUN:
+            stock = patched = Outcome(Status.SKIP, "the test exists only on the CPU")
         is_mended = stock.counted in FAILING and patched.status is Status.PASS
         fixes = journal.mended.get((lanes[-1], test_id), ()) if is_mended else ()
         known, doubt = expectations.of(test_id), _doubt(journal, device, test_id)
@@ -142,6 +155,7 @@ def _assemble(
     if skipped := targets.skipped_fixes():
         notes.append(f"Patched ran with HF_ANYDEVICE_SKIP={skipped}.")
     result = Result(started=journal.started, device=device, environment=environment, notes=notes, tests=tests)
+    result.finished = is_finished
     return public_result(result, ids_from_checkouts)
 
 
