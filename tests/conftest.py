@@ -1,11 +1,24 @@
 import os
 
+import platformdirs
 import pytest
 
 from interpreters import run_code
 
 # Before torch loads. Its threads wait for each other by spinning, which is slow when every core is busy.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def empty_cache(tmp_path_factory, monkeypatch):
+    """Our folder in a cache that holds only what the simulator has compiled. Children use it too."""
+    compiled = platformdirs.user_cache_path("hf-anydevice") / "simulator"
+    compiled.mkdir(parents=True, exist_ok=True)
+    folder = tmp_path_factory.mktemp("cache") / "hf-anydevice"
+    folder.mkdir()
+    (folder / "simulator").symlink_to(compiled)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder.parent))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -44,7 +44,7 @@ def test_a_short_subset_of_the_tests_of_accelerate(tmp_path):
 
 
 @pytest.mark.slow
-def test_share_leaves_one_file_in_the_time_given(tmp_path):
+def test_share_leaves_one_file_in_the_time_given(tmp_path, empty_cache):
     finished = run(
         "-m", "hf_anydevice.cli", "conformance", "share", "--minutes=2", simulate="mps", cwd=tmp_path
     )
@@ -58,7 +58,7 @@ def test_share_leaves_one_file_in_the_time_given(tmp_path):
         "absent",
     )
     assert "about 2 min" in finished.stderr
-    steps = ["runtime on", "probes of known", "trials of our", "decoding speed", "fixes on"]
+    steps = ["runtime on", "probes of known", "trials of our", "decoding speed", "on CPU"]
     assert sorted(steps, key=finished.stderr.index) == steps
     assert result.kernels["Q4_K"].rung == "plain torch"
     assert [decoder.tokens_per_second > 0 for decoder in result.decoding.decoders] == [True, True]

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import platformdirs
 import pytest
 import torch
 
@@ -26,14 +25,8 @@ class Host(Generic):
 
 
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    """An empty cache, but for the compiled simulator."""
-    compiled = platformdirs.user_cache_path("hf-anydevice") / "simulator"
-    compiled.mkdir(parents=True, exist_ok=True)
-    (tmp_path / "hf-anydevice").mkdir()
-    (tmp_path / "hf-anydevice" / "simulator").symlink_to(compiled)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    return tmp_path / "hf-anydevice" / "errata"
+def cache(empty_cache):
+    return empty_cache / "errata"
 
 
 def judged(kernel, way_round=True, machine=MACHINE, known=None, **options):

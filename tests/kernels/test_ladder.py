@@ -5,7 +5,6 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
-import platformdirs
 import pytest
 
 from hf_anydevice.diagnose.doctor import trial
@@ -15,27 +14,17 @@ HERE = Path(__file__).parent
 pytest.importorskip("transformers", minversion="5.27")
 
 
-@pytest.fixture
-def cache(tmp_path):
-    """The variables for a cache that is empty, but for what the simulator has compiled."""
-    compiled = platformdirs.user_cache_path("hf-anydevice") / "simulator"
-    compiled.mkdir(parents=True, exist_ok=True)
-    (tmp_path / "hf-anydevice").mkdir()
-    (tmp_path / "hf-anydevice" / "simulator").symlink_to(compiled)
-    return {"XDG_CACHE_HOME": str(tmp_path)}
-
-
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
-def test_models_on_a_simulated_mac(marks, cache):
+def test_models_on_a_simulated_mac(marks, empty_cache):
     arguments = "-q", "-p", "no:cacheprovider", "-m", marks, "on_device_ladder.py"
-    run("-m", "pytest", *arguments, simulate="mps", cwd=HERE, **cache)
+    run("-m", "pytest", *arguments, simulate="mps", cwd=HERE)
 
 
 @pytest.mark.slow
-def test_models_through_tritons_interpreter(cache):
+def test_models_through_tritons_interpreter(empty_cache):
     pytest.importorskip("triton")
     arguments = "-q", "-p", "no:cacheprovider", "on_device_triton.py"
-    run("-m", "pytest", *arguments, simulate="rocm,devices=2", cwd=HERE, TRITON_INTERPRET="1", **cache)
+    run("-m", "pytest", *arguments, simulate="rocm,devices=2", cwd=HERE, TRITON_INTERPRET="1")
 
 
 @pytest.mark.slow
@@ -70,7 +59,7 @@ def test_ctrl_c_lets_the_doctors_trial_finish(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_trial_that_killed_the_process_is_not_repeated(cache, tmp_path):
+def test_a_trial_that_killed_the_process_is_not_repeated(empty_cache, tmp_path):
     code = f"""
         import os, signal, pathlib, torch, transformers
         from anydevice_conformance.suites.fixes import _quantizers, _tiny
@@ -83,7 +72,7 @@ def test_a_trial_that_killed_the_process_is_not_repeated(cache, tmp_path):
         texts = [one.generate(_tiny.tokens(1).to(one.device), max_new_tokens=4) for one in (model, expected)]
         assert texts[0].tolist() == texts[1].tolist()
     """
-    options = {"simulate": "mps", "HF_ANYDEVICE_KERNELS": "", **cache}
+    options = {"simulate": "mps", "HF_ANYDEVICE_KERNELS": ""}
     run_code(code, status=-signal.SIGKILL, **options)
     assert run_code(code, **options).stderr.count("ended the process in an earlier trial") == 1
 
@@ -96,12 +85,12 @@ def test_a_trial_that_killed_the_process_is_not_repeated(cache, tmp_path):
         ("rocm", "Our kernels for packed weights would need a build of Triton for this device."),
     ],
 )
-def test_doctor_says_what_decodes_each_format(simulate, sentence, cache, tmp_path):
+def test_doctor_says_what_decodes_each_format(simulate, sentence, empty_cache, tmp_path):
     # The names of folders are private, and these are words of the report too.
     folder = tmp_path / "metal" / "kernels"
     folder.mkdir(parents=True)
     command = "-m", "hf_anydevice.cli", "doctor", "--json"
-    finished = run(*command, simulate=simulate, status=None, cwd=folder, HF_ANYDEVICE_KERNELS="1", **cache)
+    finished = run(*command, simulate=simulate, status=None, cwd=folder, HF_ANYDEVICE_KERNELS="1")
     findings = [one for one in json.loads(finished.stdout)["findings"] if one["check"] == "packed"]
     assert any(one["message"].startswith(sentence) for one in findings), findings
     assert {one["level"] for one in findings} == {"ok"}
